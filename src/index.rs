@@ -16,6 +16,7 @@ mod sieve;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod transfer;
 mod world;
 
 pub(crate) use chunking::{choose_chunk, choose_halving, choose_shard, spatial_axes};
@@ -28,4 +29,5 @@ pub(crate) use schedule::Parts;
 pub(crate) use selection::{Index, Selection, Span};
 pub(crate) use sieve::{Sieve, partition_point};
 pub(crate) use tiles::{Cut, Tiling};
+pub(crate) use transfer::Transfer;
 pub(crate) use world::{Axis, Scale, Unit};

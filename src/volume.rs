@@ -9,6 +9,7 @@ mod compose;
 mod engine;
 mod journal;
 mod load;
+mod loans;
 mod marks;
 mod patch;
 mod pending;
@@ -19,6 +20,7 @@ mod recovery;
 mod recycle;
 mod rewrite;
 mod spill;
+mod strips;
 mod sweep;
 mod workers;
 mod writeback;
@@ -37,6 +39,7 @@ pub(crate) use engine::{Engine, Settings};
 #[cfg(fuzzing)]
 pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
+pub(crate) use loans::Loans;
 pub(crate) use marks::{clear_stale, is_stale, mark_coarser_levels};
 pub(crate) use patch::Patch;
 pub(crate) use pending::Commit;
@@ -62,6 +65,7 @@ pub(crate) struct Volume {
     /// When open files last had its chunks checked.
     watched: Mutex<Instant>,
     has_bands: AtomicBool,
+    strips: Option<strips::Strips>,
     recycled: Mutex<recycle::Recycled>,
     /// A folder that goes missing takes its chunks with it, which does not make them absent.
     had_folder: bool,
@@ -96,6 +100,7 @@ impl Volume {
             changes: Mutex::default(),
             watched: Instant::now().into(),
             has_bands: false.into(),
+            strips: strips::Strips::new(&*array, &engine.settings),
             recycled: Mutex::default(),
             had_folder: !array.storage().is_remote() && array.storage().is_directory(array.directory()).unwrap_or(true),
             records: Mutex::default(),

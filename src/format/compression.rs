@@ -183,6 +183,8 @@ fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     if len > out.len() {
         return Err(too_long(out.len()));
     }
+    #[cfg(target_env = "gnu")]
+    keep_blosc_scratch_whole();
     // SAFETY: validation showed that the header's length is that of `encoded`, which keeps Blosc's
     // reads inside it, and `out` has room for `len` bytes.
     let done = unsafe { blosc_src::blosc_decompress_ctx(encoded.as_ptr().cast(), out.as_mut_ptr().cast(), len, 1) };
@@ -191,12 +193,19 @@ fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     if usize::try_from(done) == Ok(len) { Ok(len) } else { Err(io::Error::other("a block does not decode")) }
 }
 
+#[cfg(target_env = "gnu")]
+fn keep_blosc_scratch_whole() {
+    for len in [24, 40, 56, 72] {
+        std::hint::black_box([(); 7].map(|()| Vec::<u8>::with_capacity(len)));
+    }
+}
+
 /// Blosc takes aligned scratch memory for each chunk. glibc before 2.38 cannot reuse the holes that
 /// this leaves between cache entries, and they would add a third to the cache's size.
 #[cfg(target_env = "gnu")]
 fn release_blosc_scratch(decoded: usize) {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-    const EVERY: usize = 32 << 20;
+    const EVERY: usize = 256 << 20;
     static DECODED: AtomicUsize = AtomicUsize::new(0);
     if DECODED.fetch_add(decoded, Relaxed) % EVERY + decoded >= EVERY {
         // SAFETY: `malloc_trim` takes no pointers, and locks each arena that it looks at.

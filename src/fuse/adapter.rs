@@ -16,6 +16,7 @@ use super::overflow::Overflow;
 use super::replies::Replies;
 use crate::error::{Error, Kind, Result, error};
 use crate::tree::{Access, Attributes, HandleId, Ino, Opened, Tree};
+use crate::volume::Loans;
 
 /// Larger blocks make programs read megabytes when they only want a header.
 const BLOCK: u32 = 4096;
@@ -292,8 +293,9 @@ impl Filesystem for Adapter {
     ) {
         self.habits.note_read(HandleId(handle.0), size);
         answer!(reply, self.replies.take(size as usize), |mut buffer| {
-            let outcome = self.tree.read(HandleId(handle.0), offset, &mut buffer[..size as usize]);
-            answer!(reply, outcome, |len| reply.data(&buffer[..len]));
+            let (out, mut loans) = (&mut buffer[..size as usize], Loans::default());
+            let outcome = self.tree.read_or_lend(HandleId(handle.0), offset, out, Some(&mut loans));
+            answer!(reply, outcome, |len| reply.data_vectored(&loans.complete(&out[..len])));
             self.replies.give_back(buffer);
         });
     }

@@ -1,9 +1,10 @@
-//! Where voxels lie in a buffer, and the one routine that copies them between buffers.
+//! Where voxels lie in a buffer.
 
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::transfer::{Loop, Transfer};
 use super::{Grid, Lattice, Run, Selection};
 
 /// The byte position of each voxel of a lattice within some buffer or file.
@@ -100,26 +101,23 @@ impl Placement {
         Some([self.narrowed(low), self.narrowed(high)])
     }
 
-    /// Copies the voxels that `source`, laid out as `self`, shares with `target`, laid out as `to`.
-    pub(crate) fn copy(&self, source: &[u8], to: &Self, target: &mut [u8]) {
+    /// How the voxels that two buffers share get from the one laid out as `self` to the other.
+    pub(crate) fn transfer(&self, to: &Self) -> Option<Transfer> {
         // This runs for every chunk of every read, so it builds no lattices.
-        let (mut from_offset, mut to_offset, mut loops) = (self.offset, to.offset, SmallVec::<[Loop; 6]>::new());
+        let (mut from_offset, mut to_offset, mut loops) = (self.offset, to.offset, SmallVec::new());
         for (axis, (ours, theirs)) in self.lattice.0.iter().zip(&to.lattice.0).enumerate() {
-            let Some(shared) = ours.intersect(*theirs) else { return };
+            let shared = ours.intersect(*theirs)?;
             let (from, to) = (self.follow(axis, shared, &mut from_offset), to.follow(axis, shared, &mut to_offset));
             if shared.len > 1 {
                 loops.push(Loop { count: shared.len as usize, from: from as isize, to: to as isize });
             }
         }
-        loops.sort_by_key(|each| std::cmp::Reverse(each.to.abs()));
-        let mut piece = self.item_size;
-        while let Some(inner) = loops.last().filter(|inner| inner.from == piece as isize && inner.to == piece as isize)
-        {
-            piece *= inner.count;
-            loops.pop();
-        }
-        let copier = Copier { source, target, piece };
-        copier.start(&loops, from_offset as isize, to_offset as isize);
+        Some(Transfer::new(from_offset as isize, to_offset as isize, self.item_size, loops))
+    }
+
+    /// Copies the voxels that `source`, laid out as `self`, shares with `target`, laid out as `to`.
+    pub(crate) fn copy(&self, source: &[u8], to: &Self, target: &mut [u8]) {
+        self.transfer(to).inspect(|transfer| transfer.copy(source, target));
     }
 }
 
@@ -129,50 +127,5 @@ pub(crate) fn fill(target: &mut [u8], value: &[u8]) {
         target.fill(value[0]);
     } else {
         target.chunks_exact_mut(value.len()).for_each(|voxel| voxel.copy_from_slice(value));
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Loop {
-    count: usize,
-    from: isize,
-    to: isize,
-}
-
-struct Copier<'a> {
-    source: &'a [u8],
-    target: &'a mut [u8],
-    /// Bytes that are contiguous on both sides.
-    piece: usize,
-}
-
-impl Copier<'_> {
-    fn start(mut self, loops: &[Loop], from: isize, to: isize) {
-        // A length known to the compiler becomes plain moves: single voxels and common chunk rows.
-        match self.piece {
-            1 => self.run::<1>(loops, from, to),
-            2 => self.run::<2>(loops, from, to),
-            4 => self.run::<4>(loops, from, to),
-            8 => self.run::<8>(loops, from, to),
-            32 => self.run::<32>(loops, from, to),
-            64 => self.run::<64>(loops, from, to),
-            128 => self.run::<128>(loops, from, to),
-            _ => self.run::<0>(loops, from, to),
-        }
-    }
-
-    fn run<const PIECE: usize>(&mut self, loops: &[Loop], mut from: isize, mut to: isize) {
-        let piece = if PIECE == 0 { self.piece } else { PIECE };
-        let (outer, inner) = loops.split_first().unwrap_or((&Loop { count: 1, from: 0, to: 0 }, &[]));
-        for _ in 0..outer.count {
-            if inner.is_empty() {
-                let (from, to) = (from as usize, to as usize);
-                self.target[to..to + piece].copy_from_slice(&self.source[from..from + piece]);
-            } else {
-                self.run::<PIECE>(inner, from, to);
-            }
-            from += outer.from;
-            to += outer.to;
-        }
     }
 }

@@ -12,7 +12,7 @@ use crate::format::{self, Array};
 use crate::index::{Lattice, Position, Selection};
 use crate::storage::{briefly, join};
 use crate::view::{Entry, View, VoxelFile, Voxels};
-use crate::volume::{Reading, Volume};
+use crate::volume::{Loans, Reading, Volume};
 
 /// The groups and datasets that are opened at mount to check `--view`.
 const MOST_TRIED: usize = 64;
@@ -63,7 +63,7 @@ struct Reader<'a> {
 
 impl Voxels for Reader<'_> {
     fn read(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
-        self.volume.read_part(selection, out, self.reading)
+        self.volume.read_part(selection, out, self.reading, None)
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
@@ -89,6 +89,35 @@ impl Target {
     pub(super) fn read(&self, offset: u64, out: &mut [u8], is_sequential: bool) -> Result<()> {
         let reading = Some(Reading { file: &self.source, is_sequential });
         self.file.read(offset, out, &Reader { volume: self.volume(), reading })
+    }
+
+    /// As [`Self::read`], but where the file shows voxels as they are stored, parts may be left to `loans`.
+    pub(super) fn read_or_lend(
+        &self,
+        offset: u64,
+        out: &mut [u8],
+        is_sequential: bool,
+        loans: &mut Loans,
+    ) -> Result<()> {
+        let container = self.file.container();
+        let (first, item_size) = (container.voxel_range().start, container.dtype().size() as u64);
+        let [start, end] = [offset, offset + out.len() as u64].map(|at| at.saturating_sub(first));
+        let is_whole_voxels = start < end && start.is_multiple_of(item_size) && end.is_multiple_of(item_size);
+        let Some(extents) = is_whole_voxels.then(|| self.file.extents(start..end)).flatten() else {
+            return self.read(offset, out, is_sequential);
+        };
+        self.read(offset, &mut out[..first.saturating_sub(offset) as usize], is_sequential)?;
+        for (selection, at) in extents {
+            loans.offset = (first + at - offset) as usize;
+            let out = &mut out[loans.offset..][..(selection.count() * item_size) as usize];
+            self.volume().read_part(
+                &selection,
+                out,
+                Some(Reading { file: &self.source, is_sequential }),
+                Some(loans),
+            )?;
+        }
+        Ok(())
     }
 
     pub(super) fn check_writable(&self) -> Result<()> {

@@ -12,6 +12,7 @@ use super::writers::is_shown_by_view;
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_FILE_BYTES;
 use crate::view::layout::Layout;
+use crate::volume::Loans;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HandleId(pub(crate) u64);
@@ -70,6 +71,10 @@ impl Tree {
                 let _ = self.commit_for_sync(mapped);
             }
         }
+        if access.writes && !access.truncates && node.file()?.read().draft.as_ref().is_some_and(|draft| draft.is_doomed)
+        {
+            self.writers.wait_for_release(node.ino);
+        }
         let emptied = match access.writes {
             true => self.prepare_to_write(node, target.as_ref(), access.truncates.then_some(handle))?,
             false => None,
@@ -125,6 +130,17 @@ impl Tree {
 
     /// Returns how many bytes there were.
     pub(crate) fn read(&self, handle: HandleId, offset: u64, out: &mut [u8]) -> Result<usize> {
+        self.read_or_lend(handle, offset, out, None)
+    }
+
+    /// With `loans`, parts of `out` may be left to them.
+    pub(crate) fn read_or_lend(
+        &self,
+        handle: HandleId,
+        offset: u64,
+        out: &mut [u8],
+        loans: Option<&mut Loans>,
+    ) -> Result<usize> {
         let handle = self.handle(handle)?;
         let within = |len: u64| len.saturating_sub(offset).min(out.len() as u64) as usize;
         if let Body::Info(text) = &handle.node.body {
@@ -135,12 +151,15 @@ impl Tree {
         let state = handle.node.file()?.read();
         let len = within(state.len());
         let is_sequential = handle.next_offset.swap(offset + len as u64, Relaxed) == offset;
-        match (&state.draft, state.target().cloned()) {
+        match (state.shown_draft(), state.target().cloned()) {
             _ if len == 0 => {}
             (Some(draft), target) => draft.read(target.as_deref(), offset, &mut out[..len])?,
             (None, Some(target)) => {
                 drop(state);
-                target.read(offset, &mut out[..len], is_sequential)?;
+                match loans {
+                    Some(loans) => target.read_or_lend(offset, &mut out[..len], is_sequential, loans)?,
+                    None => target.read(offset, &mut out[..len], is_sequential)?,
+                }
             }
             (None, None) => {}
         }

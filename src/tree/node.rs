@@ -85,8 +85,13 @@ impl FileState {
         }
     }
 
+    /// A save that has failed for good is over, although its RELEASE may come after the next read.
+    pub(super) fn shown_draft(&self) -> Option<&Draft> {
+        self.draft.as_deref().filter(|draft| !draft.is_doomed)
+    }
+
     pub(super) fn len(&self) -> u64 {
-        match (&self.draft, &self.role) {
+        match (self.shown_draft(), &self.role) {
             (Some(draft), _) => draft.len(),
             (None, Role::Listed { len, .. }) => *len,
             (None, Role::Voxels(target)) => target.file.len(),

@@ -57,6 +57,12 @@ impl Writers {
         self.all.lock().entry(node.ino).or_insert_with(new).closed = None;
     }
 
+    /// Keeps writes that follow a failed save from becoming part of it, and failing with it.
+    pub(super) fn wait_for_release(&self, ino: Ino) {
+        let is_open = |all: &mut HashMap<Ino, Writer>| all.get(&ino).is_some_and(|writer| writer.closed.is_none());
+        self.released.wait_while_for(&mut self.all.lock(), is_open, PATIENCE);
+    }
+
     pub(super) fn note_mapping(&self, ino: Ino) {
         self.all.lock().entry(ino).and_modify(|writer| writer.is_mapped = true);
     }

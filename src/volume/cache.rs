@@ -242,12 +242,12 @@ impl Cache {
         let _ = slot.value.set((outcome, asked));
     }
 
-    /// Drops what is cached of rewritten chunks, and takes the new content of those that bring it.
-    pub(super) fn replace(&self, volume: u64, hull: &Region, chunks: Vec<(Position, Option<Loaded>)>, has_bands: bool) {
+    /// Drops `units`, taking the new content of those that bring it, and any band that touches `hull`.
+    pub(super) fn replace(&self, volume: u64, units: Vec<(Unit, Option<Loaded>)>, hull: Option<&Region>) {
         let _freed_outside_the_lock = self.update(|shelves| {
             let mut dropped = Vec::new();
-            for (chunk, loaded) in chunks {
-                let key = (volume, Unit::Chunk(chunk));
+            for (unit, loaded) in units {
+                let key = (volume, unit);
                 dropped.extend(shelves[MEMORY].remove(&key));
                 if let Some(loaded) = loaded
                     && let Content::Memory(voxels) = &loaded.content
@@ -257,7 +257,7 @@ impl Cache {
                     shelves[MEMORY].insert(key, Arc::new(slot), bytes);
                 }
             }
-            for shelf in shelves.iter_mut().filter(|_| has_bands) {
+            for (shelf, hull) in shelves.iter_mut().filter_map(|shelf| Some((shelf, hull?))) {
                 let is_hit = |(owner, unit): &&Key| {
                     *owner == volume && matches!(unit, Unit::Band(band) if band.region.intersect(hull).is_some())
                 };

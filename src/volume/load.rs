@@ -13,8 +13,12 @@ use super::cache::{Band, Content, Loaded, Miss, Slot, Unit};
 use super::workers::Workers;
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::StoredChunks;
-use crate::index::{Placement, Position, Selection, fill};
+use crate::index::{Placement, Position, Region, Selection, Transfer, fill};
 use crate::storage::{Version, retry_conflicts};
+
+/// A band's chunks are decoded a few at a time: as many as stay in the processor's cache.
+const JOINED_BYTES: usize = 1 << 20;
+const MOST_JOINED: usize = 8;
 
 impl Volume {
     pub(super) fn workers(&self) -> &Workers {
@@ -126,21 +130,27 @@ impl Volume {
         let chunks: Vec<Position> = self.description().grid.cells_of(&band.region).positions().collect();
         let mut voxels = self.engine.pool.take(band.region.count() as usize * self.item_size())?;
         let (mut versions, mut absent) = (Vec::new(), Vec::new());
-        let neighbours = chunks.chunk_by(|a, b| self.array.object_of(a) == self.array.object_of(b));
-        for chunks in neighbours.flat_map(|chunks| chunks.chunks((self.job_bytes() as usize / self.chunk_bytes).max(1)))
-        {
-            let object = self.array.object_of(&chunks[0]);
-            let stored = self.fetch(&object, chunks)?;
-            versions.push((object, stored.version));
-            for (chunk, encoded) in chunks.iter().zip(stored.chunks) {
-                match encoded? {
-                    Some(encoded) => {
-                        self.chunk_placement(chunk).copy(&self.decode(chunk, &encoded)?, &placement, &mut voxels)
-                    }
-                    None => absent.push(chunk),
+        let together = (JOINED_BYTES / self.chunk_bytes).clamp(1, MOST_JOINED);
+        let mut decoded = self.engine.pool.take(together * self.chunk_bytes)?;
+        for chunks in chunks.chunks(together) {
+            let mut transfers = Vec::new();
+            for chunks in chunks.chunk_by(|a, b| self.array.object_of(a) == self.array.object_of(b)) {
+                let object = self.array.object_of(&chunks[0]);
+                let stored = self.fetch(&object, chunks)?;
+                versions.push((object, stored.version));
+                for (chunk, encoded) in chunks.iter().zip(stored.chunks) {
+                    let Some(encoded) = encoded? else {
+                        absent.push(chunk);
+                        continue;
+                    };
+                    let start = transfers.len() * self.chunk_bytes;
+                    self.decode_into(chunk, &encoded, &mut decoded[start..][..self.chunk_bytes])?;
+                    transfers.extend(self.chunk_placement(chunk).shifted(start as i64).transfer(&placement));
                 }
             }
+            Transfer::interleave(transfers.into_iter()).for_each(|transfer| transfer.copy(&decoded, &mut voxels));
         }
+        versions.dedup();
         if absent.len() == chunks.len() {
             return Ok(Loaded { content: Content::Fill, placement, versions });
         }
@@ -168,11 +178,23 @@ impl Volume {
 
     pub(super) fn decode(&self, chunk: &[u64], encoded: &Bytes) -> Result<Buffer> {
         let mut voxels = self.engine.pool.take(self.chunk_bytes)?;
+        self.decode_into(chunk, encoded, &mut voxels).map(|()| voxels)
+    }
+
+    fn decode_into(&self, chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
         self.engine.counters.chunks_decoded.fetch_add(1, Relaxed);
         let named =
             |cause: Error| cause.with_kind(Kind::Corrupt).within(self.object_address(&self.array.object_of(chunk)));
-        self.array.decode(chunk, encoded, &mut voxels).map_err(named)?;
-        Ok(voxels)
+        self.array.decode(chunk, encoded, voxels).map_err(named)
+    }
+
+    /// Drops what is cached of `chunks`, which are sorted and lie in `hull`, and takes the new content
+    /// of those that bring it.
+    pub(super) fn replace_cached(&self, hull: &Region, chunks: Vec<(Position, Option<Loaded>)>) {
+        let strips = self.strips.iter().flat_map(|strips| strips.holding(chunks.iter().map(|(chunk, _)| chunk)));
+        let mut units: Vec<_> = strips.map(|strip| (strip, None)).collect();
+        units.extend(chunks.into_iter().map(|(chunk, loaded)| (Unit::Chunk(chunk), loaded)));
+        self.engine.cache.replace(self.id, units, self.has_bands.load(Relaxed).then_some(hull));
     }
 
     pub(super) fn blank_chunk(&self) -> Result<Buffer> {

@@ -256,6 +256,10 @@ impl Pending {
 pub(super) struct Overlay(Vec<(Arc<Patch>, Vec<Lattice>)>);
 
 impl Overlay {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn covers(&self, wanted: &Lattice) -> bool {
         let shared = |part: &Lattice| part.intersect(wanted).map_or(0, |shared| shared.count());
         let is_whole = |(patch, parts): &(Arc<Patch>, Vec<Lattice>)| {
@@ -267,8 +271,7 @@ impl Overlay {
     /// Whether the read needs nothing of `unit`.
     pub(super) fn hides(&self, volume: &Volume, unit: &Unit, wanted: &Lattice) -> bool {
         let Unit::Chunk(chunk) = unit else { return false };
-        !self.0.is_empty()
-            && wanted.clip(&volume.description().grid.region(chunk)).is_some_and(|part| self.covers(&part))
+        !self.is_empty() && wanted.clip(&volume.description().grid.region(chunk)).is_some_and(|part| self.covers(&part))
     }
 
     pub(super) fn apply(&self, item_size: usize, target: &Placement, out: &mut [u8]) -> Result<()> {

@@ -4,23 +4,33 @@ use std::sync::Arc;
 
 use super::Volume;
 use super::cache::{Content, Loaded, SLOT_BYTES, Slot, Unit};
-use super::patch::visit_file;
+use super::loans::Loans;
+use super::pending::Overlay;
 use super::sweep::Reading;
 use crate::error::{IoContext, Result};
 use crate::index::{Lattice, Placement, Selection};
 
+/// Where a read puts its voxels.
+struct Output<'a> {
+    placement: &'a Placement,
+    bytes: &'a mut [u8],
+    loans: Option<&'a mut Loans>,
+}
+
 impl Volume {
     /// Fills `out` with the selection, in C order and little-endian.
     pub(crate) fn read(self: &Arc<Self>, selection: &Selection, out: &mut [u8]) -> Result<()> {
-        self.read_part(selection, out, None)
+        self.read_part(selection, out, None, None)
     }
 
-    /// As [`Self::read`]. Knowing the file that is being read allows prefetch and bands.
+    /// As [`Self::read`]. Knowing the file that is being read allows prefetch and bands. With
+    /// `loans`, parts of `out` may be left to them.
     pub(crate) fn read_part(
         self: &Arc<Self>,
         selection: &Selection,
         out: &mut [u8],
         reading: Option<Reading>,
+        loans: Option<&mut Loans>,
     ) -> Result<()> {
         if selection.count() == 0 {
             return Ok(());
@@ -31,9 +41,12 @@ impl Volume {
         // Taken before the chunks: a publish in between then shows twice, and not never.
         let overlay = self.pending.lock().overlay(self, wanted);
         if !overlay.covers(wanted) {
-            let plan = reading.map(|reading| self.engine.sweeps.plan(self, wanted, reading)).unwrap_or_default();
-            let units = plan.units(self, wanted).filter(|unit| !overlay.hides(self, unit, wanted));
-            self.read_units(units, &plan.prefetch, &target, out)?;
+            let loans = loans.filter(|_| overlay.is_empty());
+            let plan = reading.map(|reading| self.engine.sweeps.plan(self, wanted, reading, loans.is_some()));
+            let mut plan = plan.unwrap_or_default();
+            let prefetch: Vec<_> = self.as_cached(std::mem::take(&mut plan.prefetch).into_iter(), None).collect();
+            let units = self.as_cached(plan.units(self, wanted), Some(wanted));
+            self.read_units(units, &prefetch, &overlay, &mut Output { placement: &target, bytes: out, loans })?;
         }
         overlay.apply(self.item_size(), &target, out)
     }
@@ -41,13 +54,13 @@ impl Volume {
     /// Works through `units` in windows, so that a read far wider than the cache pins little of it.
     fn read_units(
         self: &Arc<Self>,
-        units: impl Iterator<Item = Unit>,
+        units: Box<dyn Iterator<Item = Unit> + '_>,
         mut prefetch: &[Unit],
-        target: &Placement,
-        out: &mut [u8],
+        overlay: &Overlay,
+        out: &mut Output,
     ) -> Result<()> {
-        let window_bytes = self.engine.settings.cache_bytes / 8;
-        let mut units = units.peekable();
+        let (wanted, window_bytes) = (out.placement.lattice(), self.engine.settings.cache_bytes / 8);
+        let mut units = units.filter(|unit| !overlay.hides(self, unit, wanted)).peekable();
         while units.peek().is_some() {
             let (mut window, mut bytes) = (Vec::new(), 0);
             while let Some(unit) = units.next_if(|unit| bytes == 0 || bytes + self.unit_bytes(unit) <= window_bytes) {
@@ -66,13 +79,12 @@ impl Volume {
                 {
                     slots[number] = self.request(std::slice::from_ref(unit), false).remove(0);
                 }
-                match (self.wait(&slots[number..]).and_then(|loaded| self.copy_loaded(loaded, target, out)), unit) {
+                match (self.wait(&slots[number..]).and_then(|loaded| self.deliver(&slots[number], loaded, out)), unit) {
                     // A band fails as a whole, but a bad chunk may fail only the reads that touch it.
                     (Err(_), Unit::Band(band)) => {
-                        let part = target.lattice().clip(&band.region);
+                        let part = wanted.clip(&band.region);
                         let chunks = part.iter().flat_map(|part| self.description().grid.cells_touching(part));
-                        let chunks: Vec<_> = chunks.map(Unit::Chunk).collect();
-                        self.read_units(chunks.into_iter(), &[], target, out)?;
+                        self.read_units(Box::new(chunks.map(Unit::Chunk)), &[], overlay, out)?;
                     }
                     (outcome, _) => outcome.inspect_err(|error| self.engine.report(error))?,
                 }
@@ -90,16 +102,18 @@ impl Volume {
         slots[0].value.wait().0.as_deref().map_err(Clone::clone)
     }
 
-    fn copy_loaded(&self, loaded: &Loaded, target: &Placement, out: &mut [u8]) -> Result<()> {
+    fn deliver(&self, slot: &Arc<Slot>, loaded: &Loaded, out: &mut Output) -> Result<()> {
+        let Output { placement: target, bytes: out, loans } = out;
         match &loaded.content {
             Content::Fill => self.copy_fill(loaded.placement.lattice(), target, out),
-            Content::Memory(voxels) => loaded.placement.copy(voxels, target, out),
-            Content::Disk(extent) => {
-                if let Some(part) = loaded.placement.restrict(target.lattice()) {
-                    visit_file(&extent.file, &part, &mut |part, voxels| part.copy(voxels, target, out))
-                        .at("the spill file")?;
+            Content::Memory(voxels) => {
+                let Some(transfer) = loaded.placement.transfer(target) else { return Ok(()) };
+                let most_pinned = self.engine.settings.cache_bytes as usize / 4;
+                if !loans.as_mut().is_some_and(|loans| loans.try_add(slot, &transfer, most_pinned)) {
+                    transfer.copy(voxels, out);
                 }
             }
+            Content::Disk(extent) => extent.read(&loaded.placement, target, out).at("the spill file")?,
         }
         Ok(())
     }

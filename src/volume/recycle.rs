@@ -3,8 +3,6 @@
 //! The kernel takes about as long to hand out fresh pages as a fast codec takes to fill them, and
 //! most sweeps never come back. Once a reader does, the volume keeps its layers from then on.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::Volume;
 use crate::index::Region;
 
@@ -36,6 +34,6 @@ impl Volume {
         };
         drop(recycled);
         let chunks = self.description().grid.cells_touching(&(&spent).into()).map(|chunk| (chunk, None)).collect();
-        self.engine.cache.replace(self.id, &spent, chunks, self.has_bands.load(Relaxed));
+        self.replace_cached(&spent, chunks);
     }
 }

@@ -271,6 +271,6 @@ impl Round<'_> {
                 .map(|(voxels, version)| volume.loaded_chunk(&chunk, Some(voxels), Some(version.clone())));
             (chunk, loaded)
         });
-        volume.engine.cache.replace(volume.id, &hull, chunks.collect(), volume.has_bands.load(Relaxed));
+        volume.replace_cached(&hull, chunks.collect());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,7 +10,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
+use super::patch::visit_file;
 use crate::error::{IoContext, Result};
+use crate::index::{Placement, Transfer};
+
+/// Rows this long are read straight into their places.
+const SHORTEST_SCATTERED: usize = 512;
 
 pub(super) struct Spill {
     directory: PathBuf,
@@ -59,6 +65,43 @@ impl Spill {
         });
         Ok(Extent { spill: self.clone(), file, offset, size })
     }
+}
+
+impl Extent {
+    /// Copies the voxels that the file, laid out as `placement`, shares with `out`, laid out as `target`.
+    pub(super) fn read(&self, placement: &Placement, target: &Placement, out: &mut [u8]) -> io::Result<()> {
+        let Some(part) = placement.restrict(target.lattice()) else { return Ok(()) };
+        let transfer = part.transfer(target).filter(|transfer| transfer.piece_len() >= SHORTEST_SCATTERED);
+        match transfer.and_then(|transfer| rows_in_order(&transfer, out)) {
+            Some(mut rows) => read_rows(&self.file, &mut rows, part.byte_range().start),
+            None => visit_file(&self.file, &part, &mut |part, voxels| part.copy(voxels, target, out)),
+        }
+    }
+}
+
+/// The pieces of `out`, if one stretch of the source fills them in turn.
+fn rows_in_order<'a>(transfer: &Transfer, mut out: &'a mut [u8]) -> Option<Vec<IoSliceMut<'a>>> {
+    let (pieces, len) = (transfer.pieces(), transfer.piece_len());
+    let (mut rows, mut done) = (Vec::with_capacity(pieces.len()), 0);
+    for (number, &(from, to)) in pieces.iter().enumerate() {
+        let gap = to.checked_sub(done).filter(|_| from == pieces[0].0 + number * len)?;
+        let (row, rest) = out[gap..].split_at_mut(len);
+        rows.push(IoSliceMut::new(row));
+        (out, done) = (rest, to + len);
+    }
+    Some(rows)
+}
+
+fn read_rows(file: &File, mut rows: &mut [IoSliceMut], mut offset: u64) -> io::Result<()> {
+    while !rows.is_empty() {
+        let len = rustix::io::retry_on_intr(|| rustix::io::preadv(file, rows, offset))?;
+        if len == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        IoSliceMut::advance_slices(&mut rows, len);
+        offset += len as u64;
+    }
+    Ok(())
 }
 
 impl Drop for Extent {

@@ -20,7 +20,7 @@ const SAMPLES: u64 = 4;
 const FOLLOWED: usize = 16;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(5);
 /// A smaller layer stays in the processor's cache, however it is laid out.
-const SMALLEST_TRANSPOSED: u64 = 8 << 20;
+const SMALLEST_REARRANGED: u64 = 8 << 20;
 const LARGEST_BAND: u64 = 4 << 20;
 /// Bounds the time that one read spends on queueing.
 const PREFETCHED_AT_ONCE: u64 = 4096;
@@ -111,7 +111,7 @@ impl Sweep {
 pub(super) struct Sweeps(Mutex<Vec<Sweep>>);
 
 impl Sweeps {
-    pub(super) fn plan(&self, volume: &Volume, wanted: &Lattice, reading: Reading) -> Plan {
+    pub(super) fn plan(&self, volume: &Volume, wanted: &Lattice, reading: Reading, can_lend: bool) -> Plan {
         let grid = &volume.description().grid;
         let Some((plane, axis)) = plane_of(grid, wanted, reading.file) else { return Plan::default() };
         let cache_bytes = volume.engine.settings.cache_bytes;
@@ -122,12 +122,15 @@ impl Sweeps {
         let fits = |bytes: u64| bytes <= cache_bytes - cache_bytes / 16;
         if sweep.cells.count() == 0 {
             let cuts_rows = grid.cell[axis] > SAMPLES && grid.cell[axis + 1..].iter().all(|len| *len == 1);
-            sweep.is_banded = (!fits(in_memory) || (cuts_rows && sweep.layer_bytes >= SMALLEST_TRANSPOSED))
+            sweep.is_banded = (!fits(in_memory) || (cuts_rows && sweep.layer_bytes >= SMALLEST_REARRANGED))
                 && sweep.layer_bytes > volume.chunk_bytes as u64 + SLOT_BYTES;
         }
         let (banding, has_room_ahead) = match sweep.is_banded {
             true => banding(volume, &sweep, others(true).count() as u64 + 1),
-            false => (None, fits(in_memory.saturating_add(sweep.layer_bytes))),
+            false => {
+                let strips = can_lend.then(|| strips(volume, &sweep, reading.file)).flatten();
+                (strips, fits(in_memory.saturating_add(sweep.layer_bytes)))
+            }
         };
         let prefetch = prefetch(&mut sweep, volume, banding.as_ref(), wanted, reading, has_room_ahead);
         let loads_bands = reading.is_sequential || sweep.step != 0;
@@ -188,6 +191,13 @@ fn follow(sweeps: &mut Vec<Sweep>, volume: &Volume, plane: Lattice, axis: usize)
     let layer_bytes = chunks.saturating_mul(volume.chunk_bytes as u64 + SLOT_BYTES);
     let (volume, cells, (is_banded, step, passed, requested)) = (volume.id, Region::whole(&[0]), Default::default());
     (Sweep { volume, axis, plane, layer, layer_bytes, is_banded, step, passed, cells, requested, used }, None)
+}
+
+/// Strips, as the bands of a layer that fits in the cache.
+fn strips(volume: &Volume, sweep: &Sweep, file: &Selection) -> Option<Banding> {
+    let strips = volume.strips.as_ref().filter(|_| sweep.layer_bytes >= SMALLEST_REARRANGED)?;
+    let banding = || Banding { grid: strips.grid.clone(), axis: 0, on_disk: false, layer: sweep.layer.clone() };
+    strips.suit(file, &sweep.layer, volume.workers().count).then(banding)
 }
 
 /// The bands for a wide layer that shares the room with others, and whether the next fit as well.

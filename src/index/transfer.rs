@@ -1,0 +1,117 @@
+//! The one routine that copies voxels between buffers, as nested loops over contiguous pieces.
+
+use smallvec::SmallVec;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Loop {
+    pub(super) count: usize,
+    pub(super) from: isize,
+    pub(super) to: isize,
+}
+
+const ONCE: Loop = Loop { count: 1, from: 0, to: 0 };
+
+/// Which bytes of one buffer go where in another.
+pub(crate) struct Transfer {
+    from: isize,
+    to: isize,
+    /// Bytes that are contiguous on both sides.
+    piece: usize,
+    /// In the target's order, slowest first.
+    loops: SmallVec<[Loop; 6]>,
+}
+
+impl Transfer {
+    pub(super) fn new(from: isize, to: isize, mut piece: usize, mut loops: SmallVec<[Loop; 6]>) -> Self {
+        loops.sort_by_key(|each| std::cmp::Reverse(each.to.abs()));
+        while let Some(inner) = loops.last().filter(|inner| inner.from == piece as isize && inner.to == piece as isize)
+        {
+            piece *= inner.count;
+            loops.pop();
+        }
+        Self { from, to, piece, loops }
+    }
+
+    /// Joins evenly spaced transfers of one shape, so that neighbouring chunks fill the target row
+    /// by row. One chunk at a time, each short row would be a miss in the processor's cache.
+    pub(crate) fn interleave(transfers: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        let mut transfers = transfers.peekable();
+        std::iter::from_fn(move || {
+            let (mut first, mut across) = (transfers.next()?, ONCE);
+            while let Some(next) =
+                transfers.peek().filter(|next| next.piece == first.piece && next.loops == first.loops)
+            {
+                let (from, to, count) = (next.from - first.from, next.to - first.to, across.count as isize);
+                match across.count {
+                    1 => across = Loop { count: 2, from, to },
+                    _ if (from, to) == (across.from * count, across.to * count) => across.count += 1,
+                    _ => break,
+                }
+                transfers.next();
+            }
+            first.loops.extend((across.count > 1).then_some(across));
+            Some(Self::new(first.from, first.to, first.piece, first.loops))
+        })
+    }
+
+    pub(crate) fn piece_len(&self) -> usize {
+        self.piece
+    }
+
+    /// Where each piece starts in the source and in the target.
+    pub(crate) fn pieces(&self) -> Vec<(usize, usize)> {
+        let mut starts = vec![(self.from as usize, self.to as usize)];
+        for each in &self.loops {
+            let steps = |&(from, to): &(usize, usize)| {
+                (0..each.count as isize).map(move |step| {
+                    (from.wrapping_add_signed(step * each.from), to.wrapping_add_signed(step * each.to))
+                })
+            };
+            starts = starts.iter().flat_map(steps).collect();
+        }
+        starts
+    }
+
+    pub(crate) fn copy(&self, source: &[u8], target: &mut [u8]) {
+        // A length known to the compiler becomes plain moves: single voxels and common chunk rows.
+        let run = match self.piece {
+            1 => Self::run::<1>,
+            2 => Self::run::<2>,
+            4 => Self::run::<4>,
+            8 => Self::run::<8>,
+            32 => Self::run::<32>,
+            64 => Self::run::<64>,
+            128 => Self::run::<128>,
+            _ => Self::run::<0>,
+        };
+        run(self, &self.loops, (source, self.from), (target, self.to));
+    }
+
+    fn run<const PIECE: usize>(
+        &self,
+        loops: &[Loop],
+        (source, from): (&[u8], isize),
+        (target, to): (&mut [u8], isize),
+    ) {
+        let piece = if PIECE == 0 { self.piece } else { PIECE };
+        let (outer, inner) = match *loops {
+            [] => (ONCE, ONCE),
+            [inner] => (ONCE, inner),
+            [outer, inner] => (outer, inner),
+            [outer, ..] => {
+                for step in 0..outer.count as isize {
+                    self.run::<PIECE>(&loops[1..], (source, from + step * outer.from), (target, to + step * outer.to));
+                }
+                return;
+            }
+        };
+        for step in 0..outer.count as isize {
+            let (mut from, mut to) = (from + step * outer.from, to + step * outer.to);
+            for _ in 0..inner.count {
+                target[to as usize..][..piece].copy_from_slice(&source[from as usize..][..piece]);
+                from += inner.from;
+                to += inner.to;
+            }
+        }
+    }
+}
