@@ -15,7 +15,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, fail};
-pub(crate) use local::LocalStorage;
+pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use remote::settings::INSTANCE_METADATA;
 pub(crate) use remote::transport::briefly;
 pub(crate) use zip::ZipStorage;
@@ -71,6 +71,8 @@ pub(crate) struct Replacement<'a> {
     pub(crate) write: &'a mut dyn FnMut(&mut dyn Sink) -> Result<()>,
     /// Called after `write` and before the new content can become visible.
     pub(crate) staged: &'a mut dyn FnMut(Receipt),
+    /// With this, the replacement is durable only once that is finished.
+    pub(crate) shared_sync: Option<&'a SharedSync>,
 }
 
 /// In every method, only "not found" is `None`: any other failure is an error that names the key.
@@ -128,7 +130,7 @@ impl dyn Storage + '_ {
     pub(crate) fn put_if(&self, key: &str, expected: Option<&Version>, bytes: &[u8]) -> Result<Version> {
         use crate::error::IoContext;
         let write = &mut |sink: &mut dyn Sink| sink.write_all(bytes).at(self.address(key));
-        self.replace(key, Replacement { expected, write, staged: &mut drop })
+        self.replace(key, Replacement { expected, write, staged: &mut drop, shared_sync: None })
     }
 
     /// Writes a small object, whatever was there.

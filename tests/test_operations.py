@@ -8,6 +8,7 @@ import re
 import shutil
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -181,6 +182,17 @@ def test_only_writing_in_place_can_outgrow_the_journal(start):
     with fails_with(errno.ENOSPC), open(scan / "volume.raw", "wb") as file:
         file.truncate(scan.model.nbytes)
     assert "--disk-size" in scan.check(status=1)
+
+
+def test_a_save_that_has_failed_is_hidden_before_it_is_closed(start):
+    scan = start("--disk-size", "20K")
+    with suppress(OSError), open(scan / "volume.raw", "wb") as file:
+        with fails_with(errno.ENOSPC):
+            file.truncate(scan.model.nbytes)
+        with open(scan / "volume.raw", "rb", buffering=0) as other:
+            seen = os.fstat(other.fileno()).st_size, other.read()
+    assert seen == (scan.model.nbytes, scan.model.tobytes())
+    scan.check(status=1)
 
 
 SAVES = [

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -109,6 +110,7 @@ def main() -> None:
     is_remote = any("bucket" in case.arguments for case in cases)
     with slow_bucket(Volumes(options.folder / "volumes")) if is_remote else nullcontext():
         results = measure(cases, options)
+    shutil.rmtree(options.folder / "spent", ignore_errors=True)
     (options.folder / "results.json").write_text(json.dumps(results, indent=1))
     print_table(rows, results)
     if options.chart:

@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -300,13 +301,23 @@ def slabs(array: Any) -> Iterator[Voxels]:
     return (array[z : z + CHUNK].read().result() for z in range(0, array.shape[0], CHUNK))
 
 
+def retire(folder: Path) -> None:
+    """Empties files in place of deleting them: ext4 without a journal is slow to create files after deletions."""
+    for file in folder.rglob("*"):
+        if file.is_file():
+            os.truncate(file, 0)
+    spent = folder.with_name("spent")
+    spent.mkdir(exist_ok=True)
+    folder.rename(tempfile.mkdtemp(dir=spent))
+
+
 def main() -> None:
     settings, name, arguments = json.loads(sys.argv[1])
     work = Work(*settings)
     shutil.rmtree(work.scratch, ignore_errors=True)
     work.scratch.mkdir(parents=True)
     getattr(work, name)(**arguments)
-    shutil.rmtree(work.scratch)
+    retire(work.scratch)
     print(json.dumps(work.figures))
 
 

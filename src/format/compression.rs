@@ -193,6 +193,9 @@ fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     if usize::try_from(done) == Ok(len) { Ok(len) } else { Err(io::Error::other("a block does not decode")) }
 }
 
+/// Blosc takes aligned scratch memory for each chunk. glibc before 2.38 cuts small ends off it and
+/// parks them in the thread's cache, so the freed block is too short for the next chunk and the heap
+/// grows. With those bins of the cache already full, the ends rejoin the block.
 #[cfg(target_env = "gnu")]
 fn keep_blosc_scratch_whole() {
     for len in [24, 40, 56, 72] {
@@ -200,8 +203,7 @@ fn keep_blosc_scratch_whole() {
     }
 }
 
-/// Blosc takes aligned scratch memory for each chunk. glibc before 2.38 cannot reuse the holes that
-/// this leaves between cache entries, and they would add a third to the cache's size.
+/// Returns the holes that Blosc's scratch memory still leaves between cache entries.
 #[cfg(target_env = "gnu")]
 fn release_blosc_scratch(decoded: usize) {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

@@ -267,6 +267,24 @@ proptest! {
     }
 
     #[test]
+    fn interleaved_transfers_and_their_pieces_move_the_same_bytes((grid, lattice) in grid(), absent in 0..8usize) {
+        let target = Placement::dense(&Selection::of_lattice(&lattice), 2);
+        let cells: Vec<_> = grid.cells_touching(&lattice).enumerate().filter(|(number, _)| *number != absent).collect();
+        let chunk_bytes = 2 * grid.cell.iter().product::<u64>() as usize;
+        let chunks: Vec<u8> = (0..(cells.len() + 1) * chunk_bytes).map(|at| (at % 251) as u8).collect();
+        let placed = |(number, cell): &(usize, Position)| Placement::chunk(&grid, cell, 2).shifted((number * chunk_bytes) as i64);
+        let transfers = || cells.iter().filter_map(|cell| placed(cell).transfer(&target));
+        let [mut expected, mut copied, mut pieced] = [(); 3].map(|()| vec![0xFF; 2 * lattice.count() as usize]);
+        transfers().for_each(|transfer| transfer.copy(&chunks, &mut expected));
+        for transfer in Transfer::interleave(transfers()) {
+            transfer.copy(&chunks, &mut copied);
+            let len = transfer.piece_len();
+            transfer.pieces().into_iter().for_each(|(from, to)| pieced[to..][..len].copy_from_slice(&chunks[from..][..len]));
+        }
+        prop_assert_eq!((&copied, &pieced), (&expected, &expected));
+    }
+
+    #[test]
     fn a_copy_moves_the_shared_voxels_and_no_others(
         from in selection(), other in selection(), corner in region(3), size in proptest::sample::select(vec![1, 2, 4, 8, 16]),
     ) {

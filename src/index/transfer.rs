@@ -10,6 +10,8 @@ pub(super) struct Loop {
 }
 
 const ONCE: Loop = Loop { count: 1, from: 0, to: 0 };
+/// The processor does not foresee writes that jump from row to row, so it is told this far ahead.
+const ROWS_AHEAD: isize = 8;
 
 /// Which bytes of one buffer go where in another.
 pub(crate) struct Transfer {
@@ -108,6 +110,10 @@ impl Transfer {
         for step in 0..outer.count as isize {
             let (mut from, mut to) = (from + step * outer.from, to + step * outer.to);
             for _ in 0..inner.count {
+                if PIECE >= 32 {
+                    let ahead = target.as_ptr().wrapping_offset(to + ROWS_AHEAD * outer.to);
+                    (0..PIECE).step_by(64).for_each(|line| prefetch(ahead.wrapping_add(line)));
+                }
                 target[to as usize..][..piece].copy_from_slice(&source[from as usize..][..piece]);
                 from += inner.from;
                 to += inner.to;
@@ -115,3 +121,13 @@ impl Transfer {
         }
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+fn prefetch(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 processor has this instruction, which is a hint and faults on no address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: *const u8) {}

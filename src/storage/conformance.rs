@@ -75,7 +75,11 @@ fn replaces(storage: &dyn Storage, key: &str) {
     let second = storage.put_if(key, Some(&first), b"two").unwrap();
     assert_eq!(storage.put_if(key, Some(&first), b"late").unwrap_err().kind(), Kind::Conflict);
     let write = &mut |sink: &mut dyn Sink| sink.write_all(b"half").at(key).and(Err(error!(Corrupt, "given up")));
-    assert!(storage.replace(key, Replacement { expected: Some(&second), write, staged: &mut drop }).is_err());
+    assert!(
+        storage
+            .replace(key, Replacement { expected: Some(&second), write, staged: &mut drop, shared_sync: None })
+            .is_err()
+    );
     assert_eq!(content(), "two");
 
     // Larger than what is staged in memory, with a hole, and written out of order as shards are.
@@ -89,7 +93,7 @@ fn replaces(storage: &dyn Storage, key: &str) {
         assert!(!storage.holds(key, &receipt).unwrap());
         receipts.push(receipt);
     };
-    storage.replace(key, Replacement { expected: Some(&second), write, staged }).unwrap();
+    storage.replace(key, Replacement { expected: Some(&second), write, staged, shared_sync: None }).unwrap();
     let mut expected = [b"start", &vec![0; HOLE - 5][..], b"end"].concat();
     assert!(content() == expected && storage.holds(key, &receipts[0]).unwrap());
     expected[HOLE] ^= 1;

@@ -7,12 +7,12 @@
 //! 2. If that name no longer leads to the locked file, its last holder renamed it: start again.
 //! 3. Compare the version of `key`.
 //! 4. Write the new content into the lock file, sync it, and rename it to `key`.
-//! 5. Sync the directory, and the first time also those above it.
+//! 5. Sync the directory, and the first time also those above it. Neighbours may share this step.
 //!
 //! A crash leaves at worst an unlocked `key.__lock`, which the next writer reuses, or removes if
 //! it may not write to it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, BufWriter, ErrorKind, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
@@ -35,6 +35,16 @@ pub(crate) struct LocalStorage {
     durable: Mutex<HashSet<PathBuf>>,
 }
 
+/// Directories that replacements have left to be synced, each once for all of them.
+#[derive(Default)]
+pub(crate) struct SharedSync(Mutex<BTreeSet<PathBuf>>);
+
+impl SharedSync {
+    pub(crate) fn finish(self) -> Result<()> {
+        self.0.into_inner().iter().try_for_each(|directory| sync_directory(directory).at(directory.display()))
+    }
+}
+
 impl LocalStorage {
     /// `root` should be absolute. It need not exist until something is written.
     pub(crate) fn new(root: impl Into<PathBuf>) -> Self {
@@ -43,9 +53,12 @@ impl LocalStorage {
 
     /// Whoever made a directory above `path`, be it another thread, host or crashed run, may not
     /// have synced its name, and a power loss would then take everything in it.
-    fn sync_name(&self, path: &Path) -> io::Result<()> {
+    fn sync_name(&self, path: &Path, shared: Option<&SharedSync>) -> io::Result<()> {
         const REMEMBERED: usize = 1 << 16;
-        sync_parent(path)?;
+        match shared {
+            Some(shared) => shared.0.lock().extend(path.parent().map(Path::to_owned)),
+            None => sync_parent(path)?,
+        }
         let unknown = path.ancestors().skip(1).take_while(|directory| !self.durable.lock().contains(*directory));
         let unknown: Vec<_> = unknown.collect();
         for (directory, parent) in unknown.iter().filter_map(|directory| Some((directory, directory.parent()?))) {
@@ -183,7 +196,7 @@ impl Storage for LocalStorage {
         let version = seal(&lock).at(path.display())?;
         (replacement.staged)(Receipt(version.0.to_string()));
         lock.rename_to(&path).at(path.display())?;
-        self.sync_name(&path).at(path.display())?;
+        self.sync_name(&path, replacement.shared_sync).at(path.display())?;
         Ok(version)
     }
 
@@ -191,7 +204,7 @@ impl Storage for LocalStorage {
         let holds = self.stat(key)?.is_some_and(|stat| *stat.version.0 == receipt.0);
         if holds {
             // Its writer may have died before the last step.
-            self.sync_name(&self.path(key)?).at(self.address(key))?;
+            self.sync_name(&self.path(key)?, None).at(self.address(key))?;
         }
         Ok(holds)
     }
@@ -415,5 +428,14 @@ mod tests {
         storage.put_if("c/0/0", None, b"first").unwrap();
         storage.put_if("c/0/1", None, b"second").unwrap();
         assert_eq!(synced.lock().0, ["c/0", "c", "", "c/0"].map(|directory| root.join(directory)));
+
+        synced.lock().0.clear();
+        let shared = SharedSync::default();
+        for key in ["c/0/2", "c/0/3"] {
+            let (write, staged) = (&mut |_: &mut dyn crate::storage::Sink| Ok(()), &mut drop);
+            storage.replace(key, Replacement { expected: None, write, staged, shared_sync: Some(&shared) }).unwrap();
+        }
+        shared.finish().unwrap();
+        assert_eq!(synced.lock().0, [root.join("c/0")]);
     }
 }

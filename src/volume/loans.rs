@@ -47,8 +47,11 @@ impl Loans {
         self.pieces.sort_unstable_by_key(|piece| piece.at);
         let (mut slices, mut done) = (Vec::new(), 0);
         for Piece { at, slot, bytes } in &self.pieces {
-            slices.extend([&buffer[done..*at], &voxels_of(&self.slots[*slot])[bytes.clone()]]);
-            done = at + bytes.len();
+            // A strip and a band may both hold the same voxels.
+            let start = done.clamp(*at, at + bytes.len());
+            let lent = &voxels_of(&self.slots[*slot])[bytes.clone()];
+            slices.extend([&buffer[done.min(start)..start], &lent[start - at..]]);
+            done = done.max(at + bytes.len());
         }
         slices.push(&buffer[done..]);
         slices.into_iter().filter(|slice| !slice.is_empty()).map(IoSlice::new).collect()
@@ -59,5 +62,36 @@ fn voxels_of(slot: &Slot) -> &[u8] {
     match slot.value.get().and_then(|(loaded, _)| loaded.as_ref().ok()).map(|loaded| &loaded.content) {
         Some(Content::Memory(voxels)) => voxels,
         _ => &[],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::super::buffers::Pool;
+    use super::super::cache::Loaded;
+    use super::*;
+    use crate::index::{Placement, Region, Selection};
+
+    #[test]
+    fn loans_that_overlap_or_leave_gaps_give_each_byte_once() {
+        let placed = |range: Range<u64>| {
+            let region = Region { start: [range.start][..].into(), end: [range.end][..].into() };
+            Placement::dense(&Selection::of_region(&region), 1)
+        };
+        let whole: Vec<u8> = (0..20_000).map(|at| (at % 251) as u8).collect();
+        let (mut buffer, mut loans) = (whole.clone(), Loans::default());
+        for range in [12_000..15_000, 1000..9000, 2000..5000, 8000..11_000, 12_000..15_000] {
+            let mut voxels = Pool::new(0).take(range.len()).unwrap();
+            voxels.copy_from_slice(&whole[range.clone()]);
+            buffer[range.clone()].fill(0);
+            let placement = placed(range.start as u64..range.end as u64);
+            let transfer = placement.transfer(&placed(0..20_000)).unwrap();
+            let loaded = Loaded { content: Content::Memory(voxels), placement, versions: Vec::new() };
+            let slot = Slot { job: Arc::default(), value: (Ok(Arc::new(loaded)), Instant::now()).into() };
+            assert!(loans.try_add(&Arc::new(slot), &transfer, usize::MAX));
+        }
+        assert_eq!(loans.complete(&buffer).iter().flat_map(|slice| slice.to_vec()).collect::<Vec<_>>(), whole);
     }
 }

@@ -19,6 +19,8 @@ const IDLE: Duration = Duration::from_secs(2);
 const MOST_DOUBLINGS: u32 = 7;
 /// Reads scan an object's pieces, so their number is bounded.
 const MOST_PIECES: usize = 1 << 15;
+/// Writers may add this many pieces during a round of publishing, or as many as that round has.
+const LONGEST_LEAD: usize = 1 << 14;
 
 /// What one `close`, `fsync` or `rename` added to the journal.
 pub(crate) struct Commit {
@@ -144,17 +146,24 @@ pub(super) enum Scope<'a> {
 
 #[derive(Default)]
 pub(super) struct Pending {
-    pub(super) objects: HashMap<Position, Dirty>,
+    pub(super) objects: HashMap<Position, Dirty, foldhash::fast::RandomState>,
     /// Every unsettled commit, by time.
     pub(super) commits: BTreeMap<u64, Arc<Commit>>,
     /// How often each object has been published incomplete.
     doublings: HashMap<Position, u32>,
+    /// The pieces that the latest round of publishing took, and those that came since.
+    in_round: usize,
+    pub(super) lead: usize,
 }
 
 impl Pending {
     /// A commit that recovery holds in part is not among `commits`, but its other pieces wait.
     pub(super) fn is_empty(&self) -> bool {
         self.commits.is_empty() && self.objects.is_empty()
+    }
+
+    pub(super) fn is_far_ahead(&self) -> bool {
+        self.lead >= self.in_round.max(LONGEST_LEAD)
     }
 
     /// `base` is asked about objects that have nothing pending yet.
@@ -167,6 +176,7 @@ impl Pending {
     ) {
         let written = Instant::now();
         commit.unpublished.fetch_add(shares.len(), Relaxed);
+        self.lead += shares.len();
         for (object, piece) in shares {
             let dirty = self.objects.entry(object).or_insert_with_key(|object| {
                 let missing = volume.object_grid.as_ref().map_or(u64::MAX, |grid| grid.region(object).count()).into();
@@ -216,6 +226,7 @@ impl Pending {
             self.objects.iter().filter(|(object, dirty)| is_in_scope(object, dirty) && !dirty.publishable().is_empty());
         let mut chosen: Vec<Position> = chosen.map(|(object, _)| object.clone()).collect();
         chosen.sort_unstable();
+        (self.in_round, self.lead) = (chosen.iter().map(|object| self.objects[object].pieces.len()).sum(), 0);
         if self.doublings.len() > 1 << 17 {
             self.doublings.clear();
         }

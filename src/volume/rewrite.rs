@@ -19,7 +19,7 @@ use super::{Patch, Volume, fan_out};
 use crate::error::{Error, IoContext, Kind, Result, error};
 use crate::format::{ChangedChunks, Located};
 use crate::index::Position;
-use crate::storage::{Receipt, Replacement, Sink, Version, retry_conflicts};
+use crate::storage::{Receipt, Replacement, SharedSync, Sink, Version, retry_conflicts};
 
 /// The patches for one object, oldest first. They may reach beyond it.
 pub(super) struct Change {
@@ -110,7 +110,7 @@ impl Volume {
     /// Applies `changes`, which are sorted by object. One that fails does not hold up the others.
     pub(super) fn rewrite(&self, changes: &[Change], witness: &dyn Witness) {
         let settings = &self.engine.settings;
-        let batch_bytes = (settings.cache_bytes / (6 * settings.threads as u64)).min(16 << 20);
+        let batch_bytes = (settings.cache_bytes / (4 * settings.threads as u64)).min(16 << 20);
         let batch_chunks = (batch_bytes as usize / self.chunk_bytes).max(1);
         let numbers: Vec<usize> = (0..changes.len()).collect();
         let groups: Vec<&[usize]> = match self.is_one_chunk_per_object() {
@@ -211,10 +211,15 @@ impl Round<'_> {
         }
         let edited = volume.apply_metadata_edit();
         let members: Vec<_> = numbers.iter().zip(&located).zip(&staged).collect();
+        let sync = SharedSync::default();
         let outcomes = fan_out(self.requests, &members, |((number, old), staging)| {
             edited.clone()?;
-            self.replace(**number, old.as_ref().map_err(Error::clone)?, staging.as_ref().map_err(Error::clone)?)
+            let (old, staging) = (old.as_ref().map_err(Error::clone)?, staging.as_ref().map_err(Error::clone)?);
+            self.replace(**number, old, staging, &sync)
         });
+        let synced = sync.finish();
+        let outcomes: Vec<_> =
+            outcomes.into_iter().map(|outcome| outcome.and_then(|version| synced.clone().map(|()| version))).collect();
         for (staging, outcome) in staged.into_iter().zip(&outcomes) {
             // Also after a failure, which may have come when the object was already replaced.
             staging.into_iter().for_each(|staging| self.update_cache(staging, outcome.as_ref().ok()));
@@ -251,14 +256,15 @@ impl Round<'_> {
         }
     }
 
-    fn replace(&self, number: usize, old: &Located, staging: &Staging) -> Result<Version> {
+    fn replace(&self, number: usize, old: &Located, staging: &Staging, sync: &SharedSync) -> Result<Version> {
         let array = &self.volume.array;
         if staging.indexes.is_empty() {
             return Err(error!(Invalid, "{}: the write touches none of its chunks", array.storage().address(&old.key)));
         }
         let write = &mut |sink: &mut dyn Sink| array.assemble(old, staging, sink);
         let staged = &mut |receipt| self.witness.staged(number, receipt);
-        array.storage().replace(&old.key, Replacement { expected: old.version.as_ref(), write, staged })
+        let expected = old.version.as_ref();
+        array.storage().replace(&old.key, Replacement { expected, write, staged, shared_sync: Some(sync) })
     }
 
     fn update_cache(&self, staging: Staging, version: Option<&Version>) {

@@ -1,6 +1,6 @@
-//! Decoded voxels parked in an unlinked file, for chunk layers that are wider than the cache.
+//! Decoded voxels parked in unlinked files, for chunk layers that are wider than the cache.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
@@ -16,18 +16,20 @@ use crate::index::{Placement, Transfer};
 
 /// Rows this long are read straight into their places.
 const SHORTEST_SCATTERED: usize = 512;
+/// The kernel lets one thread at a time write to a file, so decoders take several in turn.
+const FILES: usize = 8;
 
 pub(super) struct Spill {
     directory: PathBuf,
     space: Mutex<Space>,
 }
 
-/// Offsets are handed out in powers of two. The file is sparse, so rounding up costs no disk.
+/// Offsets are handed out in powers of two. The files are sparse, so rounding up costs no disk.
 #[derive(Default)]
 struct Space {
-    file: Option<Arc<File>>,
-    end: u64,
-    free: HashMap<u64, Vec<u64>>,
+    /// Each with its end. The next to grow comes first.
+    files: VecDeque<(Arc<File>, u64)>,
+    free: HashMap<u64, VecDeque<(Arc<File>, u64)>>,
 }
 
 /// Gives its disk space back when dropped.
@@ -55,14 +57,15 @@ impl Spill {
 
     fn allocate(self: &Arc<Self>, size: u64) -> Result<Extent> {
         let mut space = self.space.lock();
-        let file = match space.file.clone() {
-            Some(file) => file,
-            None => space.file.insert(Arc::new(tempfile::tempfile_in(&self.directory).at(self.name())?)).clone(),
+        if let Some((file, offset)) = space.free.get_mut(&size).and_then(VecDeque::pop_front) {
+            return Ok(Extent { spill: self.clone(), file, offset, size });
+        }
+        let (file, end) = match (space.files.len() == FILES).then(|| space.files.pop_front()).flatten() {
+            Some(next) => next,
+            None => (Arc::new(tempfile::tempfile_in(&self.directory).at(self.name())?), 0),
         };
-        let offset = space.free.get_mut(&size).and_then(Vec::pop).unwrap_or_else(|| {
-            space.end = space.end.next_multiple_of(size) + size;
-            space.end - size
-        });
+        let offset = end.next_multiple_of(size);
+        space.files.push_back((file.clone(), offset + size));
         Ok(Extent { spill: self.clone(), file, offset, size })
     }
 }
@@ -109,6 +112,6 @@ impl Drop for Extent {
         // Where holes cannot be punched, the space is still reused.
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = rustix::fs::fallocate(&self.file, hole, self.offset, self.size);
-        self.spill.space.lock().free.entry(self.size).or_default().push(self.offset);
+        self.spill.space.lock().free.entry(self.size).or_default().push_back((self.file.clone(), self.offset));
     }
 }

@@ -1,6 +1,6 @@
 //! The write path of a mount: commits go to the journal, and a thread publishes them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -163,6 +163,7 @@ impl WriteBack {
     pub(crate) fn commit(&self, volume: &Arc<Volume>, new: NewCommit) -> Result<Weak<Commit>> {
         volume.check_writable()?;
         volume.check_metadata()?;
+        volume.keep_pace();
         let commit = self.with_room(|| self.try_commit(volume, &new))?;
         volume.note_change();
         self.track(volume);
@@ -194,7 +195,9 @@ impl WriteBack {
         };
         let commit = Commit::new(&record, new.payload.clone(), volume.item_size(), new.is_provisional);
         let shares = commit.shares(volume);
-        let objects: BTreeSet<&Position> = shares.iter().map(|(object, _)| object).collect();
+        let mut objects: Vec<&Position> = shares.iter().map(|(object, _)| object).collect();
+        objects.sort();
+        objects.dedup();
         let mut bases = HashMap::new();
         let mut pending = volume.pending.lock();
         // The storage is asked without the lock, and meanwhile more objects may become clean.
@@ -287,6 +290,14 @@ impl WriteBack {
 }
 
 impl Volume {
+    /// Lets publishing catch up with a writer that is far ahead, since every pending piece takes memory.
+    fn keep_pace(&self) {
+        if self.pending.lock().is_far_ahead() {
+            drop(self.publishing.try_lock_for(PATIENCE));
+            self.pending.lock().lead = 0;
+        }
+    }
+
     /// The present state of each object. A commit must neither fail nor wait long for want of the storage.
     fn bases(&self, objects: &[Position]) -> Vec<Base> {
         let is_down = std::sync::atomic::AtomicBool::new(false);
