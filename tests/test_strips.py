@@ -54,6 +54,8 @@ def test_chunks_that_a_crop_has_cached_are_not_decoded_again(store, model, mount
 def test_reads_may_start_and_end_anywhere(store, model, mount):
     root, rng, whole = mount(store), np.random.default_rng(0), model.tobytes()
     sweep(root, model)
+    # Whole chunks would hold a fifth more, for their parts beyond the edges.
+    assert root.status()["cache_bytes"] < 1.02 * model.nbytes
     with open(root / "volume.raw", "rb", buffering=0) as file:
         for offset, count in zip(rng.integers(len(whole), size=60), rng.integers(3 << 20, size=60), strict=True):
             assert os.pread(file.fileno(), count, offset) == whole[offset : offset + count], (offset, count)

@@ -110,7 +110,7 @@ impl Volume {
     /// Applies `changes`, which are sorted by object. One that fails does not hold up the others.
     pub(super) fn rewrite(&self, changes: &[Change], witness: &dyn Witness) {
         let settings = &self.engine.settings;
-        let batch_bytes = (settings.cache_bytes / (4 * settings.threads as u64)).min(16 << 20);
+        let batch_bytes = (settings.cache_bytes / (6 * settings.threads as u64)).min(16 << 20);
         let batch_chunks = (batch_bytes as usize / self.chunk_bytes).max(1);
         let numbers: Vec<usize> = (0..changes.len()).collect();
         let groups: Vec<&[usize]> = match self.is_one_chunk_per_object() {
