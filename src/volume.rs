@@ -35,6 +35,7 @@ use parking_lot::Mutex;
 use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Description, Node, Source};
 use crate::index::{Grid, Lattice, Placement, Position};
+pub(crate) use buffers::HUGE_PAGE;
 pub(crate) use engine::{Engine, Settings};
 #[cfg(fuzzing)]
 pub(crate) use journal::format::fuzz as fuzz_journal;

@@ -48,3 +48,7 @@ def assert_refuses_writes(folder):
     with pytest.raises(OSError) as raised:
         patch(folder / "volume.raw", 0, b"\x55" * 8)
     assert raised.value.errno in (errno.EROFS, errno.EACCES), folder
+    # `cp -f` goes on to unlink the file, and must not leave a gap in the stack.
+    with pytest.raises(OSError) as raised:
+        (folder / "volume.raw").unlink()
+    assert raised.value.errno == errno.EROFS and (folder / "volume.raw").exists(), folder

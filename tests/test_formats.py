@@ -8,7 +8,9 @@ import os
 import shutil
 import struct
 from functools import partial
+from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 import stores
@@ -199,6 +201,7 @@ def test_largest_segment_id_stays_true_and_other_keys_stay(tmp_path, mount):
     huge = {"customJsonEncoding": "bigint", "value": str(2**60 + 1)}
     cases = {"raised": (7, 900, 900), "kept": (1000, 900, 1000), "unknown": (None, 900, None)}
     cases |= {"huge": (7, 2**60 + 1, huge), "huge-kept": (huge, 2**60, huge)}
+    cases |= {"float": (7.0, 900, 900), "text": ("7", 900, 900)}
     root, expected = tmp_path / "stores", {}
     for name, (before, _, after) in cases.items():
         keys = {"category": "segmentation", "largestSegmentId": before, "mappings": ["agglomerate ü"]}
@@ -212,6 +215,42 @@ def test_largest_segment_id_stays_true_and_other_keys_stay(tmp_path, mount):
     mounted.unmount()
 
     assert {name: load(root / name / PROPERTIES) for name in cases} == expected
+
+
+def test_a_segmentation_linked_from_another_dataset_is_written_only_there(tmp_path, mount):
+    root = tmp_path / "stores"
+    for name in ("owner", "moved"):
+        make_wkw(root / name, np.full(SHAPE, 7, "u8"), layer="cells", category="segmentation", largestSegmentId=7)
+    (root / "linked").mkdir()
+    (root / "linked/cells").symlink_to("../owner/cells")
+    shutil.copy(root / "owner" / PROPERTIES, root / "linked")
+    (root / "alias").symlink_to("owner")
+    (root / "moved/cells").symlink_to((root / "moved/cells").rename(tmp_path / "cells"))
+
+    mounted = mount(root, "--rw")
+    assert_refuses_writes(mounted / "linked/cells/1")
+    assert "owner/cells" in json.dumps(info_of(mounted / "linked/cells/1"))
+    for name in ("alias", "moved"):
+        patch(mounted / name / "cells/1/z0003.raw", 80, struct.pack("<Q", 900))
+    mounted.unmount()
+    for name in ("owner", "moved"):
+        assert load(root / name / PROPERTIES)["dataLayers"][0]["largestSegmentId"] == 900
+
+
+def test_what_cannot_be_shown_is_named_and_never_zeros(tmp_path, mount):
+    root, array = tmp_path / "stores", volume()
+    for file in stores.chunk_files(make_precomputed(root / "brotli", array)):
+        file.rename(f"{file}.br")
+    for file in stores.chunk_files(make_precomputed(root / "zst", array)):
+        file.rename(f"{file}.zst").write_bytes(numcodecs.Zstd().encode(Path(f"{file}.zst").read_bytes()))
+    make_wkw(root / "negative", array)
+    amend(root / "negative" / PROPERTIES, lambda it: it["dataLayers"][0]["boundingBox"].update(topLeft=[-3, 0, 0]))
+
+    mounted = mount(root)
+    assert_eio(mounted / "brotli/s0/z0000.raw")
+    assert "Brotli" in json.dumps(mounted.status()["errors"])
+    assert np.array_equal(read_volume(mounted / "zst/s0"), array)
+    assert "below zero" in info_of(mounted / "negative/color/1")["error"]
 
 
 def test_webknossos_layers_of_other_formats_have_rows_of_y(tmp_path, mount):

@@ -26,7 +26,7 @@ use shard::Sharding;
 const INFO: &str = "info";
 
 /// cloud-volume compresses chunk files and says so only in their names. The first that exists counts.
-const SUFFIXES: [&str; 6] = ["", ".gz", ".zstd", ".xz", ".bz2", ".br"];
+const SUFFIXES: [&str; 7] = ["", ".gz", ".zstd", ".zst", ".xz", ".bz2", ".br"];
 
 enum Encoding {
     Raw,
@@ -107,10 +107,10 @@ fn parse_encoding(name: &str, scale: &Value, dtype: Dtype, channels: u64) -> Res
 fn file_compression(key: &str) -> Result<Compression> {
     Ok(match SUFFIXES.iter().rfind(|suffix| key.ends_with(**suffix)) {
         Some(&".gz") => Compression::Gzip { level: 6 },
-        Some(&".zstd") => Compression::Zstd { level: 3, checksum: false },
+        Some(&".zstd" | &".zst") => Compression::Zstd { level: 3, checksum: false },
         Some(&".xz") => Compression::Xz { preset: 6 },
         Some(&".bz2") => Compression::Bzip2 { level: 9 },
-        Some(&".br") => fail!(Unsupported, "Brotli (.br) chunks are not supported; recompress them with gzip"),
+        Some(&".br") => fail!(Io, "Brotli (.br) chunks are not supported; recompress them with gzip"),
         _ => Compression::None,
     })
 }
@@ -186,7 +186,7 @@ impl Precomputed {
     /// Tries each name that an unsharded chunk may have.
     fn find<T>(&self, chunk: &[u64], look: impl Fn(&str) -> Result<Option<T>>) -> Result<Option<(String, T)>> {
         let bare = self.object_key(chunk);
-        // A remote scale that is known to use the usual names is spared four requests per absent chunk.
+        // A remote scale that is known to use the usual names is spared five requests per absent chunk.
         let count = if self.storage.is_remote() && self.has_usual_suffix.load(Relaxed) { 2 } else { SUFFIXES.len() };
         for (number, suffix) in SUFFIXES[..count].iter().enumerate() {
             let key = format!("{bare}{suffix}");
@@ -211,7 +211,7 @@ impl Precomputed {
         let mut suffix = "";
         for number in (0..count).step_by((count / SAMPLE) as usize | 1) {
             if let Some((key, _)) = self.find(&cells.nth(number), |key| self.storage.stat(key))? {
-                suffix = SUFFIXES[1..5].iter().find(|suffix| key.ends_with(**suffix)).unwrap_or(&"");
+                suffix = SUFFIXES[1..SUFFIXES.len() - 1].iter().find(|suffix| key.ends_with(**suffix)).unwrap_or(&"");
                 break;
             }
         }

@@ -13,7 +13,7 @@ use super::metadata::{self, corner_scale, entry_name, field, is_within, resolve,
 use super::{Array, Description, MetadataEdit, wkw};
 use crate::error::{Kind, Result, error, fail};
 use crate::index::{Axis, Dtype, Region};
-use crate::storage::{Storage, join};
+use crate::storage::{self, Storage, join};
 
 pub(super) const PROPERTIES: &str = "datasource-properties.json";
 const SPATIAL: [&str; 3] = ["x", "y", "z"];
@@ -152,13 +152,30 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str, open_other: impl Fn(&s
         let reason = format!("its path is not in the folder of the layer {layer_name}; move it there to write");
         description.read_only_reason = Some(reason);
     }
+    if description.is_labels
+        && let Some(owner) = other_owner(&**storage, stored, dataset, layer_name)
+    {
+        let reason = format!("it is linked to {owner}, whose largestSegmentId must be kept; mount that to write");
+        description.read_only_reason = Some(reason);
+    }
     let array: Arc<dyn Array> = Arc::new(Amended { inner, description, largest_id });
     Ok(Some(if is_within(stored, dataset) { array } else { amended::outside(array) }))
+}
+
+/// The other layer that the mag at `stored` belongs to, once symbolic links are followed.
+fn other_owner(storage: &dyn Storage, stored: &str, dataset: &str, layer_name: &str) -> Option<String> {
+    let resolved = |key: &str| (!storage.is_remote()).then(|| storage::open(&storage.address(key)).ok()).flatten();
+    let ((disk, mag), (_, dataset)) = resolved(stored).zip(resolved(dataset))?;
+    let (owner, _) = split(&mag).filter(|(owner, _)| *owner != join(&dataset, layer_name))?;
+    find_layer(&*disk, owner, || false).ok().flatten().map(|_| disk.address(owner))
 }
 
 /// The layer's box in the voxels of `mag`, rounded outwards.
 fn bounds(layer: &Value, mag: &Mag) -> Result<Region> {
     let given: Value = field(layer, "boundingBox")?;
+    if items(&given["topLeft"]).iter().any(|at| at.as_i64().is_some_and(i64::is_negative)) {
+        fail!(Unsupported, "a boundingBox that starts below zero is not supported; move its topLeft to 0 or above");
+    }
     let start: [u32; 3] = field(&given, "topLeft")?;
     let size: [u32; 3] = [field(&given, "width")?, field(&given, "height")?, field(&given, "depth")?];
     Ok(Region::from_ranges((0..3).map(|axis| {
@@ -274,7 +291,9 @@ impl LargestId {
 pub(super) fn raise_id(layer: &mut Value, id: u64) -> bool {
     const EXACT_IN_JAVASCRIPT: u64 = (1 << 53) - 1;
     let Some(stated) = layer.get_mut("largestSegmentId") else { return false };
-    let known = stated.as_number().and_then(|known| known.as_i128()).or_else(|| stated["value"].as_str()?.parse().ok());
+    let as_text = || stated.get("value").unwrap_or(stated).as_str()?.parse().ok();
+    let as_number = stated.as_number().and_then(|known| known.as_i128().or(known.as_f64().map(|known| known as i128)));
+    let known = as_number.or_else(as_text);
     let is_low = known.is_some_and(|known| known < id.into());
     if is_low {
         *stated = match id {

@@ -7,9 +7,7 @@ use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
 use crate::error::{IoContext, Result};
-
-/// The kernel pins a huge page faster than the small pages that it stands for.
-const HUGE_PAGE: usize = 2 << 20;
+use crate::volume::HUGE_PAGE;
 
 #[derive(Default)]
 pub(super) struct Replies(Mutex<Vec<MmapMut>>);
@@ -21,7 +19,7 @@ impl Replies {
             return Ok(spare);
         }
         let buffer = MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE)).at("memory for a reply")?;
-        // Only advice.
+        // Only advice. The kernel pins a huge page faster than the small pages that it stands for.
         let _ = buffer.advise(Advice::HugePage);
         Ok(buffer)
     }

@@ -146,6 +146,8 @@ impl Tree {
             self.writeback()?.sync(Some((target.volume(), &target.core)))?;
             target.volume().records(out).forget(target.file.saved_box())?;
         } else {
+            // `cp -f` and `mv` unlink what they cannot overwrite, and could not create it again.
+            target.map_or(Ok(()), |target| target.check_writable())?;
             let mut names = self.names.lock();
             if names.scratch.remove(&node.path()).is_none() {
                 names.hidden.insert(node.path());

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use foldhash::fast::RandomState;
 use parking_lot::{Mutex, RwLock};
 
 use super::Tree;
@@ -126,8 +127,8 @@ impl Node {
 #[derive(Default)]
 pub(super) struct Inodes {
     /// With the number of lookups that the kernel has not forgotten.
-    known: HashMap<Ino, (Arc<Node>, u64)>,
-    named: HashMap<Arc<str>, Arc<Node>>,
+    known: HashMap<Ino, (Arc<Node>, u64), RandomState>,
+    named: HashMap<Arc<str>, Arc<Node>, RandomState>,
     last: u64,
 }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::error::{IoContext, Result};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Anything smaller would waste much of its last page.
 const SMALLEST_MAPPED: usize = 16 << 10;
 
