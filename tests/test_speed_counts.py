@@ -45,9 +45,10 @@ def test_a_layer_wider_than_the_cache_is_decoded_once(wide, mount, tmp_path, pat
     assert list((tmp_path / "spill").iterdir()) == []
 
 
-def test_two_readers_at_different_depths_do_not_thrash(wide, mount):
+@pytest.mark.parametrize("cache", ["2M", "10M", "12M", "16M", "20M"])
+def test_two_readers_at_different_depths_do_not_thrash(wide, mount, cache):
     store, model = wide
-    root = mount(store, "--cache-size", "2M")
+    root = mount(store, "--cache-size", cache)
     sweep(root, model, [z + depth for z in range(32) for depth in (0, 32)])
     assert root.status()["chunks_decoded"] <= 1.05 * CHUNK_COUNT
 
@@ -60,6 +61,33 @@ def test_without_room_to_spill_bands_of_planes_are_kept(wide, mount):
     # Eight planes fit, so each chunk is decoded for 4 bands and not for 32 planes.
     assert status["chunks_decoded"] <= 4.2 * CHUNK_COUNT
     assert status["cache_bytes"] <= 4 * MIB and status["spill_bytes"] <= MIB
+
+
+def test_glances_at_crops_do_not_thin_the_bands_of_a_sweep(wide, mount):
+    store, model = wide
+    root = mount(store, "--cache-size", "4M", "--disk-size", "1M", "--refresh", "600")
+    for crop in ("x_..448", "y_..448"):
+        (root / crop / "z0040.raw").read_bytes()
+    before = root.status()["chunks_decoded"]
+    sweep(root, model, range(64))
+    assert root.status()["chunks_decoded"] - before <= 4.2 * CHUNK_COUNT
+
+
+def test_channels_that_share_chunks_are_decoded_once(tmp_path, mount):
+    model = np.broadcast_to(random_volume((2, 1, 2048, 2048), "uint8"), (2, 16, 2048, 2048))
+    root = mount(make_zarr3(tmp_path / "a.zarr", model, (2, 4, 512, 512), compressor=None), "--refresh", "600")
+    for c, z in np.ndindex(2, 16):
+        assert (root / f"c{c:04}_z{z:04}.raw").read_bytes() == model[c, z].tobytes()
+    assert root.status()["chunks_decoded"] == 64
+
+
+def test_buffers_of_changing_sizes_stay_within_the_cache_and_a_margin(tmp_path, mount):
+    model = np.broadcast_to(random_volume((1100, 1301), "uint16"), (32, 1100, 1301))
+    store = make_zarr3(tmp_path / "a.zarr", model, (32, 64, 64), compressor=None)
+    root = mount(store, "--cache-size", "32M", "--disk-size", "16M")
+    for rows in (1100, 900, 700, 1100):
+        sweep(root / f"y_..{rows}", model[:, :rows], range(10))
+    assert peak_memory(root) <= (32 + 64) * MIB
 
 
 @pytest.mark.parametrize(("term", "axis"), [("xz", 1), ("yz", 2)])

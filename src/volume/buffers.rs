@@ -22,6 +22,8 @@ struct Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
+        // Or the kernel would fill the hole again, to give the piece's neighbours a huge page.
+        let _ = self.mapping.advise(Advice::NoHugePage);
         // SAFETY: the range is whole pages that only this piece used, and no borrow of it is left.
         // Returning them keeps a neighbour that lives long from pinning the entire mapping.
         let _ = unsafe { self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, self.offset, self.capacity) };
@@ -69,7 +71,7 @@ impl Pool {
             spares.bytes -= capacity;
             return Some(spares.pieces.remove(place));
         }
-        let keep = spares.bytes.saturating_sub(capacity.max(HUGE_PAGE)).max(8 * HUGE_PAGE);
+        let keep = spares.bytes.saturating_sub(capacity.max(HUGE_PAGE)).max(self.spare_limit.min(16 * HUGE_PAGE) / 2);
         let mut freed = Vec::new();
         while spares.bytes > keep {
             let piece = spares.pieces.remove(0);

@@ -114,19 +114,17 @@ impl Sweeps {
     pub(super) fn plan(&self, volume: &Volume, wanted: &Lattice, reading: Reading, can_lend: bool) -> Plan {
         let grid = &volume.description().grid;
         let Some((plane, axis)) = plane_of(grid, wanted, reading.file) else { return Plan::default() };
-        let cache_bytes = volume.engine.settings.cache_bytes;
         let mut sweeps = self.0.lock();
         let (mut sweep, finished) = follow(&mut sweeps, volume, plane, axis);
-        let others = |banded| sweeps.iter().filter(move |other| other.is_banded == banded);
-        let in_memory = others(false).fold(sweep.layer_bytes, |sum, other| sum.saturating_add(other.layer_bytes));
-        let fits = |bytes: u64| bytes <= cache_bytes - cache_bytes / 16;
+        let in_memory = cached_bytes(sweeps.iter()).saturating_add(sweep.layer_bytes);
+        let fits = |bytes: u64| bytes <= room_for_layers(volume);
         if sweep.cells.count() == 0 {
             let cuts_rows = grid.cell[axis] > SAMPLES && grid.cell[axis + 1..].iter().all(|len| *len == 1);
             sweep.is_banded = (!fits(in_memory) || (cuts_rows && sweep.layer_bytes >= SMALLEST_REARRANGED))
                 && sweep.layer_bytes > volume.chunk_bytes as u64 + SLOT_BYTES;
         }
         let (banding, has_room_ahead) = match sweep.is_banded {
-            true => banding(volume, &sweep, others(true).count() as u64 + 1),
+            true => banding(volume, &sweep, &sweeps),
             false => {
                 let strips = can_lend.then(|| strips(volume, &sweep, reading.file)).flatten();
                 (strips, fits(in_memory.saturating_add(sweep.layer_bytes)))
@@ -144,6 +142,15 @@ impl Sweeps {
         volume.recycle(&layer, spent, layer_bytes);
         Plan { banding, loads_bands, prefetch }
     }
+}
+
+fn room_for_layers(volume: &Volume) -> u64 {
+    volume.engine.settings.cache_bytes - volume.engine.settings.cache_bytes / 16
+}
+
+/// What the layers that are cached whole take.
+fn cached_bytes<'a>(sweeps: impl Iterator<Item = &'a Sweep>) -> u64 {
+    sweeps.filter(|sweep| !sweep.is_banded).fold(0, |sum, sweep| sum.saturating_add(sweep.layer_bytes))
 }
 
 /// The plane of `file` that `wanted` starts in, and the axis that a reader will move along.
@@ -179,7 +186,10 @@ fn follow(sweeps: &mut Vec<Sweep>, volume: &Volume, plane: Lattice, axis: usize)
         let sweep = sweeps.remove(number);
         let step = if moved == 0 { sweep.step } else { moved };
         let passed = sweep.passed + u64::from(moved.abs() == 1);
-        let finished = (sweep.layer != layer && passed == sweep.layer.shape()[axis]).then(|| sweep.layer.clone());
+        let shape = sweep.layer.shape();
+        // Other channels in the same chunks are still to be read.
+        let has_more = (0..shape.len()).any(|other| other != axis && plane.0[other].len == 1 && shape[other] > 1);
+        let finished = (sweep.layer != layer && passed == shape[axis] && !has_more).then(|| sweep.layer.clone());
         let passed = if sweep.layer == layer { passed } else { 0 };
         return (Sweep { plane, layer, used, step, passed, ..sweep }, finished);
     }
@@ -201,15 +211,18 @@ fn strips(volume: &Volume, sweep: &Sweep, file: &Selection) -> Option<Banding> {
 }
 
 /// The bands for a wide layer that shares the room with others, and whether the next fit as well.
-fn banding(volume: &Volume, sweep: &Sweep, sharers: u64) -> (Option<Banding>, bool) {
+fn banding(volume: &Volume, sweep: &Sweep, others: &[Sweep]) -> (Option<Banding>, bool) {
     let (engine, grid, axis) = (&volume.engine, &volume.description().grid, sweep.axis);
     let shape = sweep.layer.shape();
     let plane_bytes = (sweep.layer.count() / shape[axis]).saturating_mul(volume.item_size() as u64);
+    // Thinner bands cost decodes, so they make room only for readers that have moved.
+    let moving = || others.iter().filter(|other| other.step != 0);
     // Rounded, so that readers who come and go seldom change the cut and orphan what is cached.
-    let sharers = sharers.next_power_of_two();
+    let sharers = (moving().filter(|other| other.is_banded).count() as u64 + 1).next_power_of_two();
     let planes_in = |bytes: u64| (bytes - bytes / 32) / sharers / plane_bytes;
-    let (in_memory, on_disk) = (planes_in(engine.settings.cache_bytes / 4 * 3), planes_in(engine.cache.disk_room()));
-    let full_depth = grid.cell[axis].min(grid.shape[axis]);
+    let (on_disk, full_depth) = (planes_in(engine.cache.disk_room()), grid.cell[axis].min(grid.shape[axis]));
+    let taken = if on_disk >= full_depth { cached_bytes(others.iter()) } else { cached_bytes(moving()) };
+    let in_memory = planes_in(room_for_layers(volume).saturating_sub(taken).min(engine.settings.cache_bytes / 4 * 3));
     let spills = in_memory < full_depth && on_disk > in_memory;
     let room = if spills { on_disk } else { in_memory.max(1) };
     let depth = if room >= full_depth {
