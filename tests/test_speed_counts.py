@@ -46,10 +46,14 @@ def test_a_layer_wider_than_the_cache_is_decoded_once(wide, mount, tmp_path, pat
 
 
 @pytest.mark.parametrize("cache", ["2M", "10M", "12M", "16M", "20M"])
-def test_two_readers_at_different_depths_do_not_thrash(wide, mount, cache):
+@pytest.mark.parametrize(
+    "planes", [(range(32), range(32, 64)), (range(31, -1, -1), range(63, 31, -1))], ids=["up", "down"]
+)
+@pytest.mark.parametrize("turns", [1, -1], ids=["lower first", "upper first"])
+def test_two_readers_at_different_depths_do_not_thrash(wide, mount, cache, planes, turns):
     store, model = wide
     root = mount(store, "--cache-size", cache)
-    sweep(root, model, [z + depth for z in range(32) for depth in (0, 32)])
+    sweep(root, model, [z for pair in zip(*planes, strict=True) for z in pair[::turns]])
     assert root.status()["chunks_decoded"] <= 1.05 * CHUNK_COUNT
 
 

@@ -105,6 +105,15 @@ impl Sweep {
         (self.volume == volume && (0..plane.0.len()).all(is_parallel) && plane.0[self.axis].len == 1)
             .then(|| plane.0[self.axis].start as i64 - self.plane.0[self.axis].start as i64)
     }
+
+    /// Whether it is in the layer that `follower` would prefetch, and so decode again, in another form.
+    fn holds_layer_after(&self, follower: &Self) -> bool {
+        let (lower, upper) = if follower.step < 0 { (self, follower) } else { (follower, self) };
+        self.is_banded != follower.is_banded
+            && self.axis == follower.axis
+            && self.distance(follower.volume, &follower.plane).is_some()
+            && lower.layer.end[self.axis] == upper.layer.start[self.axis]
+    }
 }
 
 #[derive(Default)]
@@ -130,6 +139,7 @@ impl Sweeps {
                 (strips, fits(in_memory.saturating_add(sweep.layer_bytes)))
             }
         };
+        let has_room_ahead = has_room_ahead && !sweeps.iter().any(|other| other.holds_layer_after(&sweep));
         let prefetch = prefetch(&mut sweep, volume, banding.as_ref(), wanted, reading, has_room_ahead);
         let loads_bands = reading.is_sequential || sweep.step != 0;
         let is_alone = sweeps.iter().all(|other| other.volume != volume.id);
