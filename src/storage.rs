@@ -85,6 +85,11 @@ pub(crate) trait Storage: Send + Sync {
     /// `None` also for a directory.
     fn stat(&self, key: &str) -> Result<Option<Stat>>;
 
+    /// Unlike [`Self::stat`], this is for a key that has to be an object, so anything in its way is `Corrupt`.
+    fn version(&self, key: &str) -> Result<Option<Version>> {
+        Ok(self.stat(key)?.map(|stat| stat.version))
+    }
+
     /// The entries directly under `directory` (`""` is the root), sorted by name; none if it does
     /// not exist. `Unsupported` where the storage cannot list.
     fn list(&self, directory: &str) -> Result<Vec<Entry>>;
@@ -122,10 +127,6 @@ pub(crate) trait Storage: Send + Sync {
 }
 
 impl dyn Storage + '_ {
-    pub(crate) fn version(&self, key: &str) -> Result<Option<Version>> {
-        Ok(self.stat(key)?.map(|stat| stat.version))
-    }
-
     /// Replaces a small object on condition of its version.
     pub(crate) fn put_if(&self, key: &str, expected: Option<&Version>, bytes: &[u8]) -> Result<Version> {
         use crate::error::IoContext;

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import shutil
 import struct
 import zlib
 from functools import partial
@@ -104,6 +105,41 @@ def test_damage_is_eio_for_the_reads_that_touch_it(tmp_path, mount):
     mounted.unmount()
     for place in damaged:
         np.testing.assert_array_equal(stores.read(root / place), array[::-1], str(place))
+
+
+def folder_for_file(file):
+    file.unlink()
+    file.mkdir()
+    return file
+
+
+def file_for_folder(file):
+    shutil.rmtree(file.parent)
+    file.parent.touch()
+    return file.parent
+
+
+@pytest.mark.parametrize("obstruct", [folder_for_file, file_for_folder])
+def test_an_object_with_something_else_in_its_way_is_not_absent(tmp_path, mount, obstruct):
+    root, array, obstacles = tmp_path / "stores", volume("u4", (20, 8, 8)), {}
+    for name, make in stores.FORMATS.items():
+        directory = make(root / name, array)
+        file = stores.chunk_files(directory)[0]
+        if obstruct is folder_for_file or file.parent != directory:
+            obstacles[directory.relative_to(root)] = obstruct(file)
+    assert len(obstacles) >= 6
+
+    mounted = mount(root, "--rw")
+    for place, obstacle in obstacles.items():
+        assert_eio(mounted / place / "z0000.raw")
+        assert str(obstacle) in json.dumps(mounted.status()["errors"])
+    place = next(place for place in obstacles if place.parts[0] == "wkw-raw")
+    patch(mounted / place / "volume.raw", 0, array.tobytes())
+    assert "was expected here" in slicefs("sync", mounted.path, status=1).stderr
+
+    (os.rmdir if obstruct is folder_for_file else os.unlink)(obstacles[place])
+    mounted.unmount()
+    np.testing.assert_array_equal(stores.read(root / place), array)
 
 
 def test_small_chunks_that_expand_to_a_gibibyte_are_refused(tmp_path, mount):

@@ -92,6 +92,21 @@ def test_absent_chunks_stay_absent(dest, shards):
     assert all((level == 5).all() for level in read_levels(dest))
 
 
+@pytest.mark.parametrize("format", ["zarr3", "n5", "wkw"])
+@pytest.mark.parametrize("obstacle", ["folder", "file", "broken link"])
+def test_chunks_that_cannot_be_reached_are_not_taken_for_absent(dest, format, obstacle):
+    imported(dest, VOLUME, "--format", format)
+    file = chunk_files(dest / {"n5": "s0", "wkw": "color/1"}.get(format, "0"))[0]
+    shutil.rmtree(file.parent)
+    if obstacle == "folder":
+        file.mkdir(parents=True)
+    elif obstacle == "file":
+        file.parent.touch()
+    else:
+        file.parent.symlink_to("unplugged")
+    assert str(file.parent) in slicefs("downsample", dest, status=1).stderr
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_vast_and_almost_empty_image_costs_only_what_is_stored(mount, dest, format):
     extra = {"wkw": ["--cube-size", 16], "zarr3": ["--shards", 16]}.get(format, [])

@@ -97,7 +97,7 @@ impl Destination {
         let is_empty =
             storage.stat(&root)?.is_none() && storage.list(&root)?.iter().all(|entry| is_litter(&entry.name));
         let format = Format::of_store(&*storage, &root);
-        let record_version = storage.version(&join(&root, IMPORT_RECORD))?;
+        let record_version = storage.stat(&join(&root, IMPORT_RECORD))?.map(|stat| stat.version);
         let record = read_record(&*storage, &root)?;
         let format = format.or_else(|| Format::of_store(&*storage, &root).filter(|_| record.is_some()));
         if !is_empty && format.is_none() && record.as_ref().is_none_or(|record| record.finished.is_some()) {

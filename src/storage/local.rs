@@ -102,6 +102,10 @@ fn found<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
     }
 }
 
+fn misplaced(path: &Path, expected: &str) -> Error {
+    error!(Corrupt, "{}: a {expected} was expected here; move this out of the store", path.display())
+}
+
 fn stat_of(metadata: &Metadata) -> Stat {
     // The change time is left out because the rename that publishes a file alters it.
     let version =
@@ -123,7 +127,7 @@ impl Storage for LocalStorage {
         let Some(mut file) = found(&path, opened)? else { return Ok(None) };
         let metadata = file.metadata().at(path.display())?;
         if !metadata.is_file() {
-            fail!(Corrupt, "{}: a file was expected here; move this out of the store", path.display());
+            return Err(misplaced(&path, "file"));
         }
         let len = metadata.len();
         let range = match part {
@@ -155,6 +159,17 @@ impl Storage for LocalStorage {
             .filter(|metadata| !metadata.is_dir())
             .as_ref()
             .map(stat_of))
+    }
+
+    fn version(&self, key: &str) -> Result<Option<Version>> {
+        let path = self.path(key)?;
+        match step(Step::Read, &path, || path.metadata()) {
+            Ok(metadata) if !metadata.is_file() => Err(misplaced(&path, "file")),
+            Err(cause) if cause.kind() == ErrorKind::NotADirectory => {
+                Err(misplaced(path.ancestors().find(|place| place.exists()).unwrap_or(&path), "folder"))
+            }
+            outcome => Ok(found(&path, outcome)?.map(|metadata| stat_of(&metadata).version)),
+        }
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {

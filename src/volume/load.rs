@@ -170,10 +170,19 @@ impl Volume {
     /// Encoded chunks of one object, from one version of it.
     pub(super) fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
         let stored = retry_conflicts(|| self.array.fetch(object, chunks))?;
-        if stored.version.is_none() && self.had_folder && !self.array.storage().is_directory(self.array.directory())? {
-            fail!(Io, "{}: this folder is gone; put it back, or reconnect its disk", self.array.address());
+        if stored.version.is_none() && self.had_folder {
+            self.check_reachable(object)?;
         }
         Ok(stored)
+    }
+
+    /// An object is not found, and yet not absent, if a folder on its way is gone or has become a file.
+    fn check_reachable(&self, object: &[u64]) -> Result<()> {
+        let storage = self.array.storage();
+        if !storage.is_directory(self.array.directory())? {
+            fail!(Io, "{}: this folder is gone; put it back, or reconnect its disk", self.array.address());
+        }
+        storage.version(&self.array.object_key(object)).map(drop)
     }
 
     pub(super) fn decode(&self, chunk: &[u64], encoded: &Bytes) -> Result<Buffer> {
