@@ -60,6 +60,7 @@ class Volumes:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
         self.makers: dict[str, Callable[[Path], None]] = {
             "A.npy": partial(synthesise, "A"),
             "D.npy": partial(synthesise, "D"),
@@ -84,7 +85,6 @@ class Volumes:
         if not path.exists():
             unfinished = self.folder / f"{name}.unfinished"
             shutil.rmtree(unfinished, ignore_errors=True)
-            self.folder.mkdir(parents=True, exist_ok=True)
             self.makers[name](unfinished)
             unfinished.rename(path)
         return path
