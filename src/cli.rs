@@ -98,12 +98,17 @@ pub fn main() -> ExitCode {
 /// Exits after printing the help or the version, if that was asked for.
 fn parse<Arguments: Parser>() -> Result<Arguments> {
     Arguments::try_parse().map_err(|wrong| {
-        if !wrong.use_stderr() || wrong.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        if !wrong.use_stderr()
+            || wrong.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        {
             wrong.exit()
         }
         let mut words = std::env::args_os().skip(1);
         if words.next().is_some_and(|word| word == "run") && !words.any(|word| word == "--") {
-            return error!(Usage, "put -- before the command: slicefs run SOURCE [OPTIONS] -- COMMAND...");
+            return error!(
+                Usage,
+                "put -- before the command: slicefs run SOURCE [OPTIONS] -- COMMAND..."
+            );
         }
         usage_error(&wrong)
     })
@@ -112,17 +117,30 @@ fn parse<Arguments: Parser>() -> Result<Arguments> {
 /// What clap has to say, on one line like every other message.
 fn usage_error(wrong: &clap::Error) -> Error {
     let text = wrong.to_string();
-    let paragraphs = text.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-    let cause: Vec<String> = paragraphs.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-    error!(Usage, "{}; see --help", cause.join("; ").trim_start_matches("error: "))
+    let paragraphs = text
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let cause: Vec<String> = paragraphs
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    error!(
+        Usage,
+        "{}; see --help",
+        cause.join("; ").trim_start_matches("error: ")
+    )
 }
 
 fn tune_process() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     // Each file that is being written takes a descriptor here too.
     let limit = getrlimit(Resource::Nofile);
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: limit.current.max(limit.maximum.min(Some(1 << 16))), ..limit });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.current.max(limit.maximum.min(Some(1 << 16))),
+            ..limit
+        },
+    );
     // A write past `ulimit -f` then fails, and does not kill the process. Unlike ignoring, this is not inherited.
     let _ = signal_hook::flag::register(libc::SIGXFSZ, Default::default());
     // By default glibc maps and unmaps every chunk-sized block, and each one faults in afresh.

@@ -56,11 +56,24 @@ pub(crate) mod watch {
         watches.push((root.to_owned(), Arc::downgrade(&watcher)));
     }
 
-    pub(crate) fn step<T>(step: Step, path: &Path, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let is_above =
-            |root: &Path| path.as_os_str().as_encoded_bytes().starts_with(root.as_os_str().as_encoded_bytes());
-        let watcher = WATCHES.lock().iter().find(|(root, _)| is_above(root)).and_then(|(_, watcher)| watcher.upgrade());
-        let Some(watcher) = watcher else { return call() };
+    pub(crate) fn step<T>(
+        step: Step,
+        path: &Path,
+        call: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
+        let is_above = |root: &Path| {
+            path.as_os_str()
+                .as_encoded_bytes()
+                .starts_with(root.as_os_str().as_encoded_bytes())
+        };
+        let watcher = WATCHES
+            .lock()
+            .iter()
+            .find(|(root, _)| is_above(root))
+            .and_then(|(_, watcher)| watcher.upgrade());
+        let Some(watcher) = watcher else {
+            return call();
+        };
         let mut watcher = watcher.lock();
         watcher.before(step, path)?;
         call().inspect(|_| watcher.after(step, path))

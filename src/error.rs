@@ -43,7 +43,10 @@ pub(crate) enum Kind {
 
 impl Error {
     pub(crate) fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, message: printable(&message.to_string()) }
+        Self {
+            kind,
+            message: printable(&message.to_string()),
+        }
     }
 
     /// An operating system error on `subject`, usually a path.

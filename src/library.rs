@@ -25,7 +25,10 @@ impl Store {
     /// # Errors
     /// If there is no such place, or no store in it.
     pub fn open(source: impl AsRef<str>) -> Result<Self> {
-        Ok(Self { source: Source::open(source.as_ref())?, engine: Engine::new(Settings::default()) })
+        Ok(Self {
+            source: Source::open(source.as_ref())?,
+            engine: Engine::new(Settings::default()),
+        })
     }
 
     /// The paths of all datasets, including those that cannot be opened. A store that is itself a
@@ -44,9 +47,17 @@ impl Store {
     pub fn dataset(&self, path: &str) -> Result<Dataset> {
         let path = path.trim_matches('/');
         match self.source.node(path)? {
-            Some(Node::Array(array)) => Ok(Dataset(self.engine.watched_volume(&self.source, path, array))),
+            Some(Node::Array(array)) => Ok(Dataset(self.engine.watched_volume(
+                &self.source,
+                path,
+                array,
+            ))),
             Some(Node::Broken(error)) => Err(error),
-            _ => fail!(NotFound, "{}: it has no dataset '{path}'", self.source.address()),
+            _ => fail!(
+                NotFound,
+                "{}: it has no dataset '{path}'",
+                self.source.address()
+            ),
         }
     }
 
@@ -63,9 +74,13 @@ pub(crate) fn dataset_paths(source: &Source) -> Result<Vec<String>> {
     let (mut found, mut unvisited) = (Vec::new(), vec![String::new()]);
     while let Some(path) = unvisited.pop() {
         match source.node(&path)? {
-            Some(Node::Group) => {
-                unvisited.extend(source.children(&path)?.iter().rev().map(|name| crate::storage::join(&path, name)))
-            }
+            Some(Node::Group) => unvisited.extend(
+                source
+                    .children(&path)?
+                    .iter()
+                    .rev()
+                    .map(|name| crate::storage::join(&path, name)),
+            ),
             Some(_) => found.push(path),
             None => {}
         }
@@ -129,7 +144,11 @@ impl FromIterator<Range<u64>> for Selection {
         Self(
             ranges
                 .into_iter()
-                .map(|range| Index::Slice { start: bound(range.start), stop: bound(range.end), step: 1 })
+                .map(|range| Index::Slice {
+                    start: bound(range.start),
+                    stop: bound(range.end),
+                    step: 1,
+                })
                 .collect(),
         )
     }
@@ -167,7 +186,12 @@ impl Dataset {
 
     /// The name of each axis.
     pub fn axes(&self) -> Vec<&str> {
-        self.0.description().axes.iter().map(|axis| axis.name.as_str()).collect()
+        self.0
+            .description()
+            .axes
+            .iter()
+            .map(|axis| axis.name.as_str())
+            .collect()
     }
 
     /// NumPy's name for the type of the voxels.
@@ -177,7 +201,13 @@ impl Dataset {
 
     fn select<T: Voxel>(&self, selection: &Selection) -> Result<(index::Selection, Vec<usize>)> {
         if !T::DTYPES.contains(&self.dtype()) {
-            fail!(Invalid, "{}: its voxels are {}, not {}", self.0.array().address(), self.dtype(), T::DTYPES[0]);
+            fail!(
+                Invalid,
+                "{}: its voxels are {}, not {}",
+                self.0.array().address(),
+                self.dtype(),
+                T::DTYPES[0]
+            );
         }
         let selected = index::Selection::whole(self.shape())
             .select(&selection.0)
@@ -193,12 +223,20 @@ impl Dataset {
     /// cannot be read.
     pub fn read<T: Voxel>(&self, selection: &Selection) -> Result<ArrayD<T>> {
         let (selected, shape) = self.select::<T>(selection)?;
-        let too_large =
-            || error!(TooLarge, "{}: {shape:?} voxels do not fit in memory; select fewer", self.0.array().address());
+        let too_large = || {
+            error!(
+                TooLarge,
+                "{}: {shape:?} voxels do not fit in memory; select fewer",
+                self.0.array().address()
+            )
+        };
         let mut voxels = Vec::new();
-        voxels.try_reserve_exact(selected.count() as usize).map_err(|_| too_large())?;
+        voxels
+            .try_reserve_exact(selected.count() as usize)
+            .map_err(|_| too_large())?;
         voxels.resize(selected.count() as usize, T::zeroed());
-        self.0.read(&selected, bytemuck::cast_slice_mut(&mut voxels))?;
+        self.0
+            .read(&selected, bytemuck::cast_slice_mut(&mut voxels))?;
         ArrayD::from_shape_vec(IxDyn(&shape), voxels).map_err(|_| too_large())
     }
 
@@ -208,7 +246,11 @@ impl Dataset {
     /// # Errors
     /// If `values` lacks the selection's shape or the dataset's type, the dataset is read-only, or
     /// the store refuses. In the last case some objects may have been replaced.
-    pub fn write<T: Voxel, D: Dimension>(&self, selection: &Selection, values: &ArrayView<T, D>) -> Result<()> {
+    pub fn write<T: Voxel, D: Dimension>(
+        &self,
+        selection: &Selection,
+        values: &ArrayView<T, D>,
+    ) -> Result<()> {
         let (selected, shape) = self.select::<T>(selection)?;
         if values.shape() != shape {
             fail!(
@@ -220,7 +262,9 @@ impl Dataset {
         }
         self.0.check_writable()?;
         mark_coarser_levels(&*self.0.latest_array(std::time::Duration::ZERO)?)?;
-        let voxels = bytemuck::cast_slice(values.as_standard_layout().as_slice().unwrap_or_default()).to_vec();
+        let voxels =
+            bytemuck::cast_slice(values.as_standard_layout().as_slice().unwrap_or_default())
+                .to_vec();
         self.0.store(&[Patch::in_memory(selected, voxels.into())])
     }
 }

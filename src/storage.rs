@@ -110,7 +110,11 @@ pub(crate) trait Storage: Send + Sync {
     fn delete_tree(&self, key: &str) -> Result<()> {
         for entry in self.list(key)? {
             let key = join(key, &entry.name);
-            if entry.is_directory { self.delete_tree(&key) } else { self.delete(&key) }?;
+            if entry.is_directory {
+                self.delete_tree(&key)
+            } else {
+                self.delete(&key)
+            }?;
         }
         self.stat(key)?.map_or(Ok(()), |_| self.delete(key))
     }
@@ -128,15 +132,31 @@ pub(crate) trait Storage: Send + Sync {
 
 impl dyn Storage + '_ {
     /// Replaces a small object on condition of its version.
-    pub(crate) fn put_if(&self, key: &str, expected: Option<&Version>, bytes: &[u8]) -> Result<Version> {
+    pub(crate) fn put_if(
+        &self,
+        key: &str,
+        expected: Option<&Version>,
+        bytes: &[u8],
+    ) -> Result<Version> {
         use crate::error::IoContext;
         let write = &mut |sink: &mut dyn Sink| sink.write_all(bytes).at(self.address(key));
-        self.replace(key, Replacement { expected, write, staged: &mut drop, shared_sync: None })
+        self.replace(
+            key,
+            Replacement {
+                expected,
+                write,
+                staged: &mut drop,
+                shared_sync: None,
+            },
+        )
     }
 
     /// Writes a small object, whatever was there.
     pub(crate) fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        retry_conflicts(|| self.put_if(key, self.version(key)?.as_ref(), bytes).map(drop))
+        retry_conflicts(|| {
+            self.put_if(key, self.version(key)?.as_ref(), bytes)
+                .map(drop)
+        })
     }
 }
 
@@ -146,7 +166,9 @@ pub(crate) fn retry_conflicts<T>(mut attempt: impl FnMut() -> Result<T>) -> Resu
     let mut lost = 0;
     loop {
         match attempt() {
-            Err(error) if error.kind() == crate::error::Kind::Conflict && lost < ATTEMPTS => lost += 1,
+            Err(error) if error.kind() == crate::error::Kind::Conflict && lost < ATTEMPTS => {
+                lost += 1
+            }
             outcome => return outcome,
         }
         // An uneven pause keeps rivals from retrying in step.
@@ -180,12 +202,16 @@ pub(crate) fn open(source: &str) -> Result<(Arc<dyn Storage>, String)> {
         && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())
         && !scheme.eq_ignore_ascii_case("file")
     {
-        return remote::open(scheme, rest, &remote::settings::Settings::from_environment());
+        return remote::open(
+            scheme,
+            rest,
+            &remote::settings::Settings::from_environment(),
+        );
     }
     let path = match url::Url::parse(source) {
-        Ok(url) if url.scheme() == "file" => url
-            .to_file_path()
-            .map_err(|()| crate::error::error!(Invalid, "{source}: write a local URL as file:///path"))?,
+        Ok(url) if url.scheme() == "file" => url.to_file_path().map_err(|()| {
+            crate::error::error!(Invalid, "{source}: write a local URL as file:///path")
+        })?,
         _ => source.into(),
     };
     Ok((Arc::new(LocalStorage::new("/")), local::key_of(&path)?))

@@ -100,9 +100,10 @@ impl Tree {
         let root = tree.open_root()?;
         match &root {
             Folder::Broken(error) => return Err(error.clone()),
-            Folder::View(folder) if tree.writeback.is_some() => {
-                folder.volume.check_writable().unwrap_or_else(|error| log::warn!("{error}"))
-            }
+            Folder::View(folder) if tree.writeback.is_some() => folder
+                .volume
+                .check_writable()
+                .unwrap_or_else(|error| log::warn!("{error}")),
             Folder::Group(_) if tree.writeback.is_some() => {
                 if let Some(reason) = tree.source.read_only_reason() {
                     log::warn!("{}: it is read-only: {reason}", tree.source.address());
@@ -120,28 +121,42 @@ impl Tree {
 
     fn writeback(&self) -> Result<&WriteBack> {
         if self.is_closed.load(Relaxed) {
-            fail!(Io, "the mount is ending; mount it again and repeat this write");
+            fail!(
+                Io,
+                "the mount is ending; mount it again and repeat this write"
+            );
         }
         self.journal()
     }
 
     /// As [`Self::writeback`], but also while the last drafts are committed.
     fn journal(&self) -> Result<&WriteBack> {
-        self.writeback.as_deref().ok_or_else(|| error!(ReadOnly, "the mount is read-only; mount it with --rw"))
+        self.writeback
+            .as_deref()
+            .ok_or_else(|| error!(ReadOnly, "the mount is read-only; mount it with --rw"))
     }
 
     fn node(&self, ino: Ino) -> Result<Arc<Node>> {
-        self.inodes.lock().get(ino).ok_or_else(|| error!(Stale, "{ino:?} has been forgotten"))
+        self.inodes
+            .lock()
+            .get(ino)
+            .ok_or_else(|| error!(Stale, "{ino:?} has been forgotten"))
     }
 
     /// The size and the free part of the room for writes, in bytes.
     pub(crate) fn space(&self) -> (u64, u64) {
         let size = self.engine.settings.disk_bytes;
-        (size, self.writeback.as_ref().map_or(size, |writeback| writeback.room()))
+        (
+            size,
+            self.writeback
+                .as_ref()
+                .map_or(size, |writeback| writeback.room()),
+        )
     }
 
     pub(crate) fn status(&self) -> Status {
-        let (counters, (cache_bytes, spill_bytes)) = (&self.engine.counters, self.engine.cached_bytes());
+        let (counters, (cache_bytes, spill_bytes)) =
+            (&self.engine.counters, self.engine.cached_bytes());
         Status {
             pid: std::process::id(),
             source: self.source.address(),
@@ -153,8 +168,14 @@ impl Tree {
             spill_bytes,
             chunks_decoded: counters.chunks_decoded.load(Relaxed),
             chunks_encoded: counters.chunks_encoded.load(Relaxed),
-            pending_bytes: self.writeback.as_ref().map_or(0, |writeback| writeback.pending_bytes()),
-            pending_objects: self.writeback.as_ref().map_or(0, |writeback| writeback.pending_objects()),
+            pending_bytes: self
+                .writeback
+                .as_ref()
+                .map_or(0, |writeback| writeback.pending_bytes()),
+            pending_objects: self
+                .writeback
+                .as_ref()
+                .map_or(0, |writeback| writeback.pending_objects()),
             rejected: self.unstored_files(),
             errors: self.engine.recent_errors(),
         }
@@ -162,15 +183,24 @@ impl Tree {
 
     /// Puts into the store everything that has been written and can be.
     pub(crate) fn sync(&self) -> Result<()> {
-        let Some(writeback) = &self.writeback else { return Ok(()) };
-        let committed: Vec<_> = self.writers.nodes().iter().map(|node| self.commit_for_sync(node)).collect();
+        let Some(writeback) = &self.writeback else {
+            return Ok(());
+        };
+        let committed: Vec<_> = self
+            .writers
+            .nodes()
+            .iter()
+            .map(|node| self.commit_for_sync(node))
+            .collect();
         writeback.sync(None).and(committed.into_iter().collect())
     }
 
     /// Ends the tree's life, and returns one message for each thing that was not stored.
     pub(crate) fn close(&self) -> Vec<String> {
         self.is_closed.store(true, Relaxed);
-        let Some(writeback) = &self.writeback else { return Vec::new() };
+        let Some(writeback) = &self.writeback else {
+            return Vec::new();
+        };
         // Unmounting drops the RELEASE requests that were still queued.
         for node in self.writers.nodes() {
             self.finish_writing(&node);

@@ -66,19 +66,36 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) fn new(shape: &[u64], axes: &[Axis], dtype: Dtype, fill: &[u8], sample_rank: Option<usize>) -> Self {
+    pub(crate) fn new(
+        shape: &[u64],
+        axes: &[Axis],
+        dtype: Dtype,
+        fill: &[u8],
+        sample_rank: Option<usize>,
+    ) -> Self {
         let mut dimensions: Vec<Dimension> = Vec::new();
         for (axis, &len) in axes.iter().zip(shape) {
             // The name becomes part of file names, whatever the store calls it.
-            let safe =
-                axis.name.chars().take(32).map(|letter| if term::is_axis_character(letter) { letter } else { '_' });
+            let safe = axis.name.chars().take(32).map(|letter| {
+                if term::is_axis_character(letter) {
+                    letter
+                } else {
+                    '_'
+                }
+            });
             let safe: String = safe.collect();
             let name = match safe.trim_start_matches('-') {
                 "" => "d",
                 name => name,
             };
             let name = apply::unused_name(name, dimensions.iter());
-            dimensions.push(Dimension::new(Axis { name, ..axis.clone() }, len));
+            dimensions.push(Dimension::new(
+                Axis {
+                    name,
+                    ..axis.clone()
+                },
+                len,
+            ));
         }
         let mut view = Self {
             source_shape: shape.into(),
@@ -142,14 +159,20 @@ impl View {
                 return Ok(Some(Entry::File(self.volume(layout)?)));
             }
             if let Some(layout) = term::slice_layout(extension) {
-                for tiling in std::iter::once(&self.tiling).chain(&self.is_tiled().then(|| self.slices())) {
+                for tiling in
+                    std::iter::once(&self.tiling).chain(&self.is_tiled().then(|| self.slices()))
+                {
                     if let Some(cell) = self.cell_named(tiling, stem)? {
-                        return Ok(Some(Entry::File(self.piece(tiling, &cell, layout, voxels)?)));
+                        return Ok(Some(Entry::File(
+                            self.piece(tiling, &cell, layout, voxels)?,
+                        )));
                     }
                 }
             }
         }
-        term::recognise(name).map(|terms| self.with(terms).map(Entry::Folder)).transpose()
+        term::recognise(name)
+            .map(|terms| self.with(terms).map(Entry::Folder))
+            .transpose()
     }
 
     /// Why [`Self::lookup`] gave `None`.
@@ -168,70 +191,119 @@ impl View {
 
     /// As [`Self::explain_unknown`], if the name seems to be meant as a view.
     pub(crate) fn explain_typo(&self, name: &str) -> Option<Error> {
-        let is_axis = |word: &str| self.dimensions.iter().any(|dimension| dimension.name().eq_ignore_ascii_case(word));
+        let is_axis = |word: &str| {
+            self.dimensions
+                .iter()
+                .any(|dimension| dimension.name().eq_ignore_ascii_case(word))
+        };
         typo::is_attempt(name, is_axis).then(|| self.explain_unknown(name))
     }
 
     /// Without `.info.json`.
     pub(crate) fn listed_count(&self) -> u64 {
-        if self.menu { self.menu_entries().len() as u64 } else { self.tiling.cells().count() }
+        if self.menu {
+            self.menu_entries().len() as u64
+        } else {
+            self.tiling.cells().count()
+        }
     }
 
     /// The name of an entry, and whether it is a folder.
     pub(crate) fn listed(&self, number: u64) -> (String, bool) {
         if self.menu {
-            return self.menu_entries().into_iter().nth(number as usize).unwrap_or_default();
+            return self
+                .menu_entries()
+                .into_iter()
+                .nth(number as usize)
+                .unwrap_or_default();
         }
         (self.name_of(&self.tiling.cells().nth(number)), false)
     }
 
     fn menu_entries(&self) -> Vec<(String, bool)> {
-        let fits = |layout: &Layout| self.tiling.cells().count() == 0 || self.first_file(*layout).is_ok();
-        let folders =
-            [Layout::Raw, Layout::Tif].into_iter().filter(fits).map(|layout| (layout.extension().into(), true));
+        let fits =
+            |layout: &Layout| self.tiling.cells().count() == 0 || self.first_file(*layout).is_ok();
+        let folders = [Layout::Raw, Layout::Tif]
+            .into_iter()
+            .filter(fits)
+            .map(|layout| (layout.extension().into(), true));
         let files = self.volume_names().into_iter().chain(["info.json".into()]);
         folders.chain(files.map(|name| (name, false))).collect()
     }
 
     fn volume_names(&self) -> Vec<String> {
-        let fitting = Layout::ALL.into_iter().filter(|layout| self.volume(*layout).is_ok());
-        fitting.map(|layout| format!("volume.{}", layout.extension())).collect()
+        let fitting = Layout::ALL
+            .into_iter()
+            .filter(|layout| self.volume(*layout).is_ok());
+        fitting
+            .map(|layout| format!("volume.{}", layout.extension()))
+            .collect()
     }
 
     fn first_file(&self, layout: Layout) -> Result<VoxelFile> {
-        self.file(&self.selection, &self.tiling, &self.tiling.cells().start, layout)
+        self.file(
+            &self.selection,
+            &self.tiling,
+            &self.tiling.cells().start,
+            layout,
+        )
     }
 
     /// The size of every listed entry, where they are files that are sure to have the same.
     pub(crate) fn uniform_file_len(&self) -> Option<u64> {
-        let alike = !self.menu && self.sample_rank.is_none() && !self.is_tiled() && self.listed_count() > 0;
+        let alike =
+            !self.menu && self.sample_rank.is_none() && !self.is_tiled() && self.listed_count() > 0;
         let first = alike.then(|| self.first_file(self.layout).ok()).flatten()?;
         Some(first.len())
     }
 
     /// The part of `.info.json` that describes `volume.raw`.
     pub(crate) fn info(&self) -> Map<String, Value> {
-        let axes: Vec<Axis> =
-            (0..self.dimensions.len()).map(|axis| self.dimensions[axis].shown(self.span(axis), 0)).collect();
+        let axes: Vec<Axis> = (0..self.dimensions.len())
+            .map(|axis| self.dimensions[axis].shown(self.span(axis), 0))
+            .collect();
         let each = |value: &dyn Fn(&Axis) -> Value| axes.iter().map(value).collect::<Value>();
         let mut info = Map::new();
         let mut add = |key: &str, value: Value| info.insert(key.into(), value);
         add("shape", json!(self.selection.shape()));
         add("axes", each(&|axis| json!(axis.name)));
         add("dtype", json!(self.dtype().name()));
-        add("byte_order", json!(if self.big_endian { "big" } else { "little" }));
-        add("voxel_size", each(&|axis| json!(axis.scale.as_ref().map(|scale| scale.step))));
-        add("origin", each(&|axis| json!(axis.scale.as_ref().map(|scale| scale.origin()))));
-        add("unit", each(&|axis| json!(axis.scale.as_ref().and_then(|scale| scale.unit.as_ref()))));
+        add(
+            "byte_order",
+            json!(if self.big_endian { "big" } else { "little" }),
+        );
+        add(
+            "voxel_size",
+            each(&|axis| json!(axis.scale.as_ref().map(|scale| scale.step))),
+        );
+        add(
+            "origin",
+            each(&|axis| json!(axis.scale.as_ref().map(|scale| scale.origin()))),
+        );
+        add(
+            "unit",
+            each(&|axis| json!(axis.scale.as_ref().and_then(|scale| scale.unit.as_ref()))),
+        );
         add("voxel_offset", each(&|axis| json!(axis.voxel_offset)));
         if self.is_tiled() {
-            add("tile", (0..axes.len()).map(|axis| self.tiling.size(axis)).collect());
-            add("halo", (0..axes.len()).map(|axis| self.tiling.halo(axis)).collect());
+            add(
+                "tile",
+                (0..axes.len()).map(|axis| self.tiling.size(axis)).collect(),
+            );
+            add(
+                "halo",
+                (0..axes.len()).map(|axis| self.tiling.halo(axis)).collect(),
+            );
         }
         let planes = [("xz", ["z", "x"]), ("yz", ["z", "y"])];
         let has = |name: &&str| axes.iter().any(|axis| axis.name == *name);
-        let layouts = ["raw", "tif", "npy", "mrc"].into_iter().filter(|name| self.with_terms(name).is_ok());
-        let planes = planes.into_iter().filter(|(_, names)| names.iter().all(has)).map(|(name, _)| name);
+        let layouts = ["raw", "tif", "npy", "mrc"]
+            .into_iter()
+            .filter(|name| self.with_terms(name).is_ok());
+        let planes = planes
+            .into_iter()
+            .filter(|(_, names)| names.iter().all(has))
+            .map(|(name, _)| name);
         let folders = layouts.chain(["menu"]).chain(planes).map(String::from);
         add("views", folders.chain(self.volume_names()).collect());
         info
@@ -246,7 +318,9 @@ impl View {
     }
 
     fn is_tiled(&self) -> bool {
-        self.dimensions.iter().any(|dimension| dimension.tile.is_some())
+        self.dimensions
+            .iter()
+            .any(|dimension| dimension.tile.is_some())
     }
 
     fn dtype(&self) -> Dtype {
@@ -261,5 +335,8 @@ impl View {
 
 fn parse_path(path: &str) -> Result<Vec<term::Term>> {
     let components = path.split('/').filter(|component| !component.is_empty());
-    Ok(components.map(term::parse).collect::<Result<Vec<_>>>()?.concat())
+    Ok(components
+        .map(term::parse)
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }

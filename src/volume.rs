@@ -90,20 +90,32 @@ pub(crate) struct Changes {
 }
 
 impl Volume {
-    fn new(engine: Arc<Engine>, id: u64, array: Arc<dyn Array>, origin: Option<(Source, String)>) -> Self {
+    fn new(
+        engine: Arc<Engine>,
+        id: u64,
+        array: Arc<dyn Array>,
+        origin: Option<(Source, String)>,
+    ) -> Self {
         Self {
             id,
             chunk_bytes: array.description().chunk_bytes(),
             object_grid: array.description().object_grid(),
             refresh: engine.refresh(array.storage().is_remote()),
             origin,
-            metadata: Mutex::new(Metadata { latest: Some(array.clone()), checked: Instant::now() }),
+            metadata: Mutex::new(Metadata {
+                latest: Some(array.clone()),
+                checked: Instant::now(),
+            }),
             changes: Mutex::default(),
             watched: Instant::now().into(),
             has_bands: false.into(),
             strips: strips::Strips::new(&*array, &engine.settings),
             recycled: Mutex::default(),
-            had_folder: !array.storage().is_remote() && array.storage().is_directory(array.directory()).unwrap_or(true),
+            had_folder: !array.storage().is_remote()
+                && array
+                    .storage()
+                    .is_directory(array.directory())
+                    .unwrap_or(true),
             records: Mutex::default(),
             pending: Mutex::default(),
             committing: Mutex::default(),
@@ -130,8 +142,17 @@ impl Volume {
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        match self.description().read_only_reason.as_deref().or(self.array.storage().read_only_reason()) {
-            Some(reason) => fail!(ReadOnly, "{}: it is read-only: {reason}", self.array.address()),
+        match self
+            .description()
+            .read_only_reason
+            .as_deref()
+            .or(self.array.storage().read_only_reason())
+        {
+            Some(reason) => fail!(
+                ReadOnly,
+                "{}: it is read-only: {reason}",
+                self.array.address()
+            ),
             None => Ok(()),
         }
     }
@@ -139,7 +160,11 @@ impl Volume {
     /// What has been saved under `out_NAME`.
     pub(crate) fn records(&self, name: &str) -> Arc<Records> {
         let new = || Arc::new(Records::new(self.array.clone(), name, self.refresh));
-        self.records.lock().entry(name.to_owned()).or_insert_with(new).clone()
+        self.records
+            .lock()
+            .entry(name.to_owned())
+            .or_insert_with(new)
+            .clone()
     }
 
     /// `Stale` if the dataset has become another, as of the last refresh. Storage that is out of
@@ -155,7 +180,8 @@ impl Volume {
 
     /// The dataset with its attributes as they were at most `age` ago.
     pub(crate) fn latest_array(&self, age: Duration) -> Result<Arc<dyn Array>> {
-        let is_due = |metadata: &Metadata| metadata.latest.is_some() && metadata.checked.elapsed() >= age;
+        let is_due =
+            |metadata: &Metadata| metadata.latest.is_some() && metadata.checked.elapsed() >= age;
         if let Some((source, path)) = &self.origin
             && is_due(&self.metadata.lock())
         {
@@ -163,12 +189,20 @@ impl Volume {
                 Some(Node::Array(array)) => drop(self.accept_metadata(&array)),
                 // Perhaps caught in the middle of being rewritten, so this verdict is not final.
                 Some(Node::Broken(error)) => return Err(error.with_kind(Kind::Stale)),
-                _ => fail!(Stale, "{}: this dataset is gone from the store", self.array.address()),
+                _ => fail!(
+                    Stale,
+                    "{}: this dataset is gone from the store",
+                    self.array.address()
+                ),
             }
         }
         match self.metadata.lock().latest.clone() {
             Some(array) => Ok(array),
-            None => fail!(Stale, "{}: its shape, type or encoding was changed by someone else", self.array.address()),
+            None => fail!(
+                Stale,
+                "{}: its shape, type or encoding was changed by someone else",
+                self.array.address()
+            ),
         }
     }
 
@@ -177,7 +211,11 @@ impl Volume {
         let is_same = array.description().fingerprint() == self.description().fingerprint();
         let mut metadata = self.metadata.lock();
         *metadata = Metadata {
-            latest: metadata.latest.take().filter(|_| is_same).map(|_| array.clone()),
+            latest: metadata
+                .latest
+                .take()
+                .filter(|_| is_same)
+                .map(|_| array.clone()),
             checked: Instant::now(),
         };
         metadata.latest.is_some()
@@ -185,7 +223,10 @@ impl Volume {
 
     fn note_change(&self) {
         let mut changes = self.changes.lock();
-        *changes = Changes { count: changes.count + 1, last: Some(SystemTime::now()) };
+        *changes = Changes {
+            count: changes.count + 1,
+            last: Some(SystemTime::now()),
+        };
     }
 
     fn is_remote(&self) -> bool {
@@ -210,21 +251,31 @@ impl Volume {
 
     /// The objects that hold voxels of `lattice`, sorted, and how many each holds.
     fn objects_touching(&self, lattice: &Lattice) -> Vec<(Position, u64)> {
-        let grid = self.object_grid.as_ref().unwrap_or(&self.description().grid);
+        let grid = self
+            .object_grid
+            .as_ref()
+            .unwrap_or(&self.description().grid);
         let cells = grid.cells_touching(lattice).map(|cell| {
-            let count = lattice.clip(&grid.region(&cell)).map_or(0, |part| part.count());
+            let count = lattice
+                .clip(&grid.region(&cell))
+                .map_or(0, |part| part.count());
             (cell, count)
         });
         if self.object_grid.is_some() {
             return cells.collect();
         }
         let mut objects = BTreeMap::new();
-        cells.for_each(|(chunk, count)| *objects.entry(self.array.object_of(&chunk)).or_default() += count);
+        cells.for_each(|(chunk, count)| {
+            *objects.entry(self.array.object_of(&chunk)).or_default() += count
+        });
         objects.into_iter().collect()
     }
 
     /// All of `lattice` where objects are not boxes.
     fn part_in_object(&self, lattice: &Lattice, object: &[u64]) -> Option<Lattice> {
-        self.object_grid.as_ref().map_or_else(|| Some(lattice.clone()), |grid| lattice.clip(&grid.region(object)))
+        self.object_grid.as_ref().map_or_else(
+            || Some(lattice.clone()),
+            |grid| lattice.clip(&grid.region(object)),
+        )
     }
 }

@@ -21,7 +21,12 @@ pub(super) struct Args {
 /// The tree that a read-only mount of `source` would show.
 pub(super) fn open_tree(source: &str) -> Result<Tree> {
     super::logging::silence();
-    Tree::new(Source::open(source)?, Engine::new(Settings::default()), None, "")
+    Tree::new(
+        Source::open(source)?,
+        Engine::new(Settings::default()),
+        None,
+        "",
+    )
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {

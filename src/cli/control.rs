@@ -28,18 +28,33 @@ pub(super) fn find(mountpoint: &Path) -> Result<Mounted> {
     if let Some(mounted) = table::find(mountpoint)? {
         return Ok(mounted);
     }
-    let (place, shown) = (mountpoint.canonicalize().unwrap_or_default(), mountpoint.display());
-    match table::all()?.iter().rfind(|mounted| place.starts_with(&mounted.path)) {
+    let (place, shown) = (
+        mountpoint.canonicalize().unwrap_or_default(),
+        mountpoint.display(),
+    );
+    match table::all()?
+        .iter()
+        .rfind(|mounted| place.starts_with(&mounted.path))
+    {
         Some(around) => {
-            fail!(NotFound, "{shown}: this is inside a mount; give its mount point, {}", around.path.display())
+            fail!(
+                NotFound,
+                "{shown}: this is inside a mount; give its mount point, {}",
+                around.path.display()
+            )
         }
-        None => fail!(NotFound, "{shown}: slicefs is not mounted there; `slicefs status` lists your mounts"),
+        None => fail!(
+            NotFound,
+            "{shown}: slicefs is not mounted there; `slicefs status` lists your mounts"
+        ),
     }
 }
 
 fn publish(mounted: &Mounted, request: Request) -> Result<ExitCode> {
     let progress = publishing_progress();
-    let reply = control::ask(mounted, request, &mut |status| progress(status.pending_objects))?;
+    let reply = control::ask(mounted, request, &mut |status| {
+        progress(status.pending_objects)
+    })?;
     drop(progress);
     Ok(conclude(&reply.failures.unwrap_or_default()))
 }

@@ -42,7 +42,11 @@ enum Report {
 
 impl Plan {
     pub(super) fn carry_out(&self) -> Result<ExitCode> {
-        if self.is_foreground { self.serve(|| ()) } else { self.launch() }
+        if self.is_foreground {
+            self.serve(|| ())
+        } else {
+            self.launch()
+        }
     }
 
     /// Mounts in this process. Until the mount is serving, whoever asked for it sees its log too.
@@ -59,7 +63,8 @@ impl Plan {
         let source = Source::open(&self.source)?;
         // A handler would undo nohup.
         let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-        let mut signals = Signals::new([SIGTERM, SIGINT].into_iter().chain(hangup)).at("signal handlers")?;
+        let mut signals =
+            Signals::new([SIGTERM, SIGINT].into_iter().chain(hangup)).at("signal handlers")?;
         let mount = self.start(source)?;
         let stop = mount.stopper();
         std::thread::spawn(move || signals.forever().for_each(|_| stop()));
@@ -81,21 +86,41 @@ impl Plan {
         unsafe {
             command.pre_exec(|| {
                 // A pipe that the daemon inherited would keep its reader waiting.
-                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+                libc::syscall(
+                    libc::SYS_close_range,
+                    3,
+                    u32::MAX,
+                    libc::CLOSE_RANGE_CLOEXEC,
+                );
                 Ok(())
             });
         }
-        let mut daemon = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().at("the daemon")?;
-        daemon.stdin.take().map_or(Ok(()), |mut input| input.write_all(&plan)).at("the daemon")?;
-        let line = daemon.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
+        let mut daemon = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .at("the daemon")?;
+        daemon
+            .stdin
+            .take()
+            .map_or(Ok(()), |mut input| input.write_all(&plan))
+            .at("the daemon")?;
+        let line = daemon
+            .stdout
+            .take()
+            .and_then(|output| BufReader::new(output).lines().next()?.ok());
         match line.and_then(|line| serde_json::from_str(&line).ok()) {
             Some(Report::Serving) => Ok(ExitCode::SUCCESS),
-            Some(Report::Failed { message, is_usage }) => {
-                Err(Error::new(if is_usage { Kind::Usage } else { Kind::Io }, message))
-            }
+            Some(Report::Failed { message, is_usage }) => Err(Error::new(
+                if is_usage { Kind::Usage } else { Kind::Io },
+                message,
+            )),
             None => {
                 let status = daemon.wait().at("the daemon")?;
-                Err(error!(Io, "the daemon ended before it was serving ({status}); try again with --foreground"))
+                Err(error!(
+                    Io,
+                    "the daemon ended before it was serving ({status}); try again with --foreground"
+                ))
             }
         }
     }
@@ -103,8 +128,14 @@ impl Plan {
 
 /// The daemon's side of [`Plan::launch`].
 pub(super) fn run(mountpoint: PathBuf) -> Result<ExitCode> {
-    let plan = Plan { mountpoint, ..serde_json::from_reader(std::io::stdin()).at("the plan on standard input")? };
-    let null = std::fs::OpenOptions::new().write(true).open("/dev/null").at("/dev/null")?;
+    let plan = Plan {
+        mountpoint,
+        ..serde_json::from_reader(std::io::stdin()).at("the plan on standard input")?
+    };
+    let null = std::fs::OpenOptions::new()
+        .write(true)
+        .open("/dev/null")
+        .at("/dev/null")?;
     crate::storage::INSTANCE_METADATA.store(plan.instance_metadata, Relaxed);
     if plan.log_file.is_none() {
         // Reading needs no state directory, and writing complains of it by itself.
@@ -124,7 +155,10 @@ pub(super) fn run(mountpoint: PathBuf) -> Result<ExitCode> {
         report(Report::Serving);
     });
     outcome.or_else(|error| {
-        report(Report::Failed { message: error.to_string(), is_usage: error.kind() == Kind::Usage });
+        report(Report::Failed {
+            message: error.to_string(),
+            is_usage: error.kind() == Kind::Usage,
+        });
         Ok(ExitCode::FAILURE)
     })
 }
@@ -133,6 +167,7 @@ pub(super) fn is_ignored(signal: i32) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -23,20 +23,37 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let scratch = tempfile::Builder::new().prefix("slicefs-demo-").tempdir().at("a scratch folder")?;
+    let scratch = tempfile::Builder::new()
+        .prefix("slicefs-demo-")
+        .tempdir()
+        .at("a scratch folder")?;
     let store = scratch.path().join("cells.zarr");
-    let mountpoint = args.mountpoint.unwrap_or_else(|| scratch.path().join("mnt"));
+    let mountpoint = args
+        .mountpoint
+        .unwrap_or_else(|| scratch.path().join("mnt"));
     write_sample(&store)?;
-    if mountpoint.symlink_metadata().is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound) {
+    if mountpoint
+        .symlink_metadata()
+        .is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+    {
         std::fs::create_dir_all(&mountpoint).at(mountpoint.display())?;
     }
     let mut flags = Flags::default();
     flags.rw = true;
-    flags.plan(store.to_string_lossy().into_owned(), mountpoint.clone())?.carry_out()?;
+    flags
+        .plan(store.to_string_lossy().into_owned(), mountpoint.clone())?
+        .carry_out()?;
     let _ = scratch.keep();
 
-    let quote = |word: &Path| shlex::try_quote(&word.to_string_lossy()).map(String::from).unwrap_or_default();
-    let (program, mnt) = (quote(Path::new(&std::env::args_os().next().unwrap_or_default())), quote(&mountpoint));
+    let quote = |word: &Path| {
+        shlex::try_quote(&word.to_string_lossy())
+            .map(String::from)
+            .unwrap_or_default()
+    };
+    let (program, mnt) = (
+        quote(Path::new(&std::env::args_os().next().unwrap_or_default())),
+        quote(&mountpoint),
+    );
     print(format_args!(
         "A sample volume ({} slices of {} x {}, uint16) is in {}\nand is mounted writable on {mnt}\n\n\
          Try:\n  \
@@ -72,8 +89,11 @@ fn write_sample(store: &Path) -> Result<()> {
             .and_then(|()| std::fs::write(directory.join("zarr.json"), format!("{metadata:#}")));
         written.at(directory.display())?;
     }
-    let voxels = Array3::from_shape_vec(SHAPE, tissue()).map_err(|cause| error!(Invalid, "the sample: {cause}"))?;
-    Store::open(store.to_string_lossy())?.dataset("0")?.write(&Selection::all(), &voxels.view())
+    let voxels = Array3::from_shape_vec(SHAPE, tissue())
+        .map_err(|cause| error!(Invalid, "the sample: {cause}"))?;
+    Store::open(store.to_string_lossy())?
+        .dataset("0")?
+        .write(&Selection::all(), &voxels.view())
 }
 
 /// A repeatable number in `0..1`.
@@ -95,14 +115,21 @@ fn tissue() -> Vec<u16> {
     const REACH: f32 = 9.5;
     let cell = |number: usize| {
         let cube = [number / 64, number / 8 % 8, number % 8];
-        let centre = [0, 1, 2].map(|axis| 10.0 * (cube[axis] as f32 - 0.7 + 0.8 * noise(4 * number + axis)));
-        Cell { centre, stain: noise(4 * number + 3) }
+        let centre =
+            [0, 1, 2].map(|axis| 10.0 * (cube[axis] as f32 - 0.7 + 0.8 * noise(4 * number + axis)));
+        Cell {
+            centre,
+            stain: noise(4 * number + 3),
+        }
     };
     let cells: Vec<Cell> = (0..5 * 8 * 8).map(cell).collect();
     let [deep, high, wide] = VOXEL_MICROMETERS;
     let mut voxels = Vec::new();
     for row in 0..SHAPE[0] * SHAPE[1] {
-        let (z, y) = ((row / SHAPE[1]) as f32 * deep, (row % SHAPE[1]) as f32 * high);
+        let (z, y) = (
+            (row / SHAPE[1]) as f32 * deep,
+            (row % SHAPE[1]) as f32 * high,
+        );
         // The squared distances to the two nearest centres, and the nearest cell's stain.
         let mut nearest = [(REACH * REACH, REACH * REACH, 0.0); SHAPE[2]];
         for &Cell { centre, stain } in &cells {
@@ -111,7 +138,8 @@ fn tissue() -> Vec<u16> {
                 continue;
             }
             let along = (REACH * REACH - across).sqrt();
-            let [start, end] = [-along, along].map(|side| SHAPE[2].min(((centre[2] + side) / wide) as usize));
+            let [start, end] =
+                [-along, along].map(|side| SHAPE[2].min(((centre[2] + side) / wide) as usize));
             let mut x = start as f32 * wide - centre[2];
             for best in &mut nearest[start..end] {
                 let distance = across + x * x;
@@ -124,7 +152,12 @@ fn tissue() -> Vec<u16> {
             }
         }
         for (first, second, stain) in nearest {
-            voxels.push(brightness(first.sqrt(), second.sqrt(), stain, noise(voxels.len())));
+            voxels.push(brightness(
+                first.sqrt(),
+                second.sqrt(),
+                stain,
+                noise(voxels.len()),
+            ));
         }
     }
     voxels

@@ -18,6 +18,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    downsample(&args.options, &args.memory.resources(), &mut |line| output::print(line).map(drop))?;
+    downsample(&args.options, &args.memory.resources(), &mut |line| {
+        output::print(line).map(drop)
+    })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -25,7 +25,10 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let (tree, source) = (super::cat::open_tree(&args.source)?, Source::open(&args.source)?);
+    let (tree, source) = (
+        super::cat::open_tree(&args.source)?,
+        Source::open(&args.source)?,
+    );
     let paths = crate::library::dataset_paths(&source)?;
     let fields = |path: &str| {
         let mut fields = Map::from_iter([("path".to_owned(), json!(path))]);
@@ -37,14 +40,25 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     if args.json {
         let datasets: Value = paths.iter().map(|path| fields(path)).collect();
-        print(format_args!("{:#}", json!({"source": source.address(), "datasets": datasets})))?;
+        print(format_args!(
+            "{:#}",
+            json!({"source": source.address(), "datasets": datasets})
+        ))?;
         return Ok(ExitCode::SUCCESS);
     }
-    print_lines([source.address()].into_iter().chain(paths.is_empty().then(|| "  no datasets".to_owned())))?;
+    print_lines(
+        [source.address()]
+            .into_iter()
+            .chain(paths.is_empty().then(|| "  no datasets".to_owned())),
+    )?;
     for (index, path) in paths.iter().enumerate() {
         let (mut lines, margin) = branches(&paths, index);
         let details = details(fields(path)).at(path)?;
-        lines.extend(details.iter().map(|(label, text)| format!("{margin}  {label:<11} {text}")));
+        lines.extend(
+            details
+                .iter()
+                .map(|(label, text)| format!("{margin}  {label:<11} {text}")),
+        );
         if !print_lines(lines)? {
             break;
         }
@@ -61,7 +75,10 @@ fn branches(paths: &[String], index: usize) -> (Vec<String>, String) {
         let last = &paths[index + within_parent - 1];
         let is_last = within_parent == 1 || last.starts_with(&prefix);
         if index == 0 || !paths[index - 1].starts_with(&prefix) {
-            lines.push(format!("{margin}{} {name}", if is_last { "└──" } else { "├──" }));
+            lines.push(format!(
+                "{margin}{} {name}",
+                if is_last { "└──" } else { "├──" }
+            ));
         }
         margin += if is_last { "    " } else { "│   " };
     }
@@ -94,11 +111,27 @@ fn details(fields: Value) -> serde_json::Result<Vec<(&'static str, String)>> {
     let Some(dtype) = Dtype::from_name(&dataset.dtype) else {
         return Ok(vec![("error", dataset.error.unwrap_or_default())]);
     };
-    let bytes = dataset.shape.iter().fold(dtype.size() as u64, |bytes, len| bytes.saturating_mul(*len));
-    let shape = format!("{}, {dtype}, {}", extent(&dataset.shape, &dataset.axes), HumanBytes(bytes));
+    let bytes = dataset
+        .shape
+        .iter()
+        .fold(dtype.size() as u64, |bytes, len| bytes.saturating_mul(*len));
+    let shape = format!(
+        "{}, {dtype}, {}",
+        extent(&dataset.shape, &dataset.axes),
+        HumanBytes(bytes)
+    );
     let mut chunks = extent(&dataset.chunks, &dataset.stored_axes);
-    chunks.extend(dataset.shards.iter().map(|shards| format!(", in shards of {}", extent(shards, &[]))));
-    let calibrated = dataset.axes.iter().zip(&dataset.voxel_size).zip(&dataset.unit);
+    chunks.extend(
+        dataset
+            .shards
+            .iter()
+            .map(|shards| format!(", in shards of {}", extent(shards, &[]))),
+    );
+    let calibrated = dataset
+        .axes
+        .iter()
+        .zip(&dataset.voxel_size)
+        .zip(&dataset.unit);
     let sizes: Vec<String> = calibrated
         .filter_map(|((axis, size), unit)| {
             let unit = unit.as_deref().unwrap_or_default();
@@ -108,15 +141,43 @@ fn details(fields: Value) -> serde_json::Result<Vec<(&'static str, String)>> {
         .collect();
     let mut details = vec![
         ("shape", shape),
-        ("voxel size", if sizes.is_empty() { "not stated".to_owned() } else { sizes.join(", ") }),
+        (
+            "voxel size",
+            if sizes.is_empty() {
+                "not stated".to_owned()
+            } else {
+                sizes.join(", ")
+            },
+        ),
         ("chunks", chunks),
-        ("format", format!("{}, codec {}", dataset.format, dataset.codec)),
+        (
+            "format",
+            format!("{}, codec {}", dataset.format, dataset.codec),
+        ),
     ];
-    details.extend(dataset.crop.iter().map(|crop| ("data in", join(&dataset.path, crop))));
-    details.extend(dataset.read_only.iter().map(|reason| ("read-only", reason.clone())));
-    details.extend(dataset.warning.iter().map(|cause| ("warning", cause.clone())));
+    details.extend(
+        dataset
+            .crop
+            .iter()
+            .map(|crop| ("data in", join(&dataset.path, crop))),
+    );
+    details.extend(
+        dataset
+            .read_only
+            .iter()
+            .map(|reason| ("read-only", reason.clone())),
+    );
+    details.extend(
+        dataset
+            .warning
+            .iter()
+            .map(|cause| ("warning", cause.clone())),
+    );
     if dataset.stale {
-        details.push(("stale", "a finer level was written since; `slicefs downsample` refreshes this one".into()));
+        details.push((
+            "stale",
+            "a finer level was written since; `slicefs downsample` refreshes this one".into(),
+        ));
     }
     if bytes > 0 {
         details.extend(raw_import(&dataset, dtype));
@@ -126,7 +187,11 @@ fn details(fields: Value) -> serde_json::Result<Vec<(&'static str, String)>> {
 
 /// `64 x 256 x 256 (z, y, x)`.
 fn extent(lengths: &[u64], axes: &[String]) -> String {
-    let product = lengths.iter().map(u64::to_string).collect::<Vec<_>>().join(" x ");
+    let product = lengths
+        .iter()
+        .map(u64::to_string)
+        .collect::<Vec<_>>()
+        .join(" x ");
     match (lengths, axes) {
         ([], _) => "one value".to_owned(),
         (_, []) => product,
@@ -160,7 +225,15 @@ fn raw_import(dataset: &Dataset, dtype: Dtype) -> Vec<(&'static str, String)> {
     }
     let file = join(&dataset.path, &format!("{view}volume.raw"));
     vec![
-        ("ImageJ", format!("File > Import > Raw, on {file} in the mount")),
-        ("", format!("{image_type}, width {width}, height {height}, offset 0, images {images}, gap 0, little-endian")),
+        (
+            "ImageJ",
+            format!("File > Import > Raw, on {file} in the mount"),
+        ),
+        (
+            "",
+            format!(
+                "{image_type}, width {width}, height {height}, offset 0, images {images}, gap 0, little-endian"
+            ),
+        ),
     ]
 }

@@ -25,11 +25,16 @@ struct Targets {
 
 struct Logger(Mutex<Targets>);
 
-static LOGGER: Logger = Logger(Mutex::new(Targets { file: None, to_stderr: true }));
+static LOGGER: Logger = Logger(Mutex::new(Targets {
+    file: None,
+    to_stderr: true,
+}));
 
 /// Logs warnings to standard error, or whatever `SLICEFS_LOG` asks for.
 pub(super) fn start() {
-    let level = std::env::var("SLICEFS_LOG").ok().and_then(|level| level.parse().ok());
+    let level = std::env::var("SLICEFS_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok());
     log::set_max_level(level.unwrap_or(LevelFilter::Warn));
     let _ = log::set_logger(&LOGGER);
 }
@@ -52,14 +57,26 @@ pub(super) fn use_file(path: &Path) -> Result<()> {
 pub(super) fn use_usual_file(state: &StateDir, mountpoint: &Path) -> Result<()> {
     let folder = state.folder("logs")?;
     for entry in fs::read_dir(&folder).at(folder.display())?.flatten() {
-        let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
-        let is_log = [".log", ".log.1"].iter().any(|end| entry.file_name().to_string_lossy().ends_with(end));
+        let age = entry
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok()
+            .and_then(|time| time.elapsed().ok());
+        let is_log = [".log", ".log.1"]
+            .iter()
+            .any(|end| entry.file_name().to_string_lossy().ends_with(end));
         if is_log && age > Some(KEPT_FOR) {
             let _ = fs::remove_file(entry.path());
         }
     }
-    let mountpoint = mountpoint.canonicalize().or_else(|_| std::path::absolute(mountpoint)).at(mountpoint.display())?;
-    let name = mountpoint.to_string_lossy().trim_matches('/').replace('/', "-");
+    let mountpoint = mountpoint
+        .canonicalize()
+        .or_else(|_| std::path::absolute(mountpoint))
+        .at(mountpoint.display())?;
+    let name = mountpoint
+        .to_string_lossy()
+        .trim_matches('/')
+        .replace('/', "-");
     let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
     LOGGER.0.lock().file = Some(folder.join(format!("{name}.log")));
     Ok(())
@@ -79,11 +96,19 @@ pub(super) fn keep(message: &str) {
 }
 
 fn open(path: &Path) -> std::io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
 }
 
 fn append(path: &Path, level: Level, message: &str) -> std::io::Result<()> {
-    let line = format!("{} {level} {}\n", humantime::format_rfc3339_seconds(SystemTime::now()), printable(message));
+    let line = format!(
+        "{} {level} {}\n",
+        humantime::format_rfc3339_seconds(SystemTime::now()),
+        printable(message)
+    );
     let mut file = open(path)?;
     if file.metadata()?.len() + line.len() as u64 > LONGEST {
         let real = path.canonicalize()?;
@@ -101,7 +126,8 @@ impl log::Log for Logger {
             // It returns the same error, which is then explained.
             "fuser::mnt" => false,
             target => {
-                target.starts_with("slicefs") || (target.starts_with("fuser") && metadata.level() == Level::Error)
+                target.starts_with("slicefs")
+                    || (target.starts_with("fuser") && metadata.level() == Level::Error)
             }
         }
     }
@@ -133,11 +159,15 @@ mod tests {
         for number in 0..100 {
             append(&path, Level::Error, &format!("{filler} {number}")).unwrap();
         }
-        let logs = ["mnt.log.1", "mnt.log"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+        let logs = ["mnt.log.1", "mnt.log"]
+            .map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
         assert!(logs.iter().all(|log| log.len() as u64 <= LONGEST));
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
-        let numbers: Vec<u32> =
-            logs.concat().lines().map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        let numbers: Vec<u32> = logs
+            .concat()
+            .lines()
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .collect();
         assert_eq!(numbers, (41..100).collect::<Vec<_>>());
     }
 }

@@ -39,10 +39,16 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn write_page(share: &Path, command: Command, section: &str) -> Result<()> {
-    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-    let man =
-        Man::new(command.after_help(None)).section(section).source(concat!("slicefs ", env!("CARGO_PKG_VERSION")));
-    let path = share.join(format!("man/man{section}")).join(man.get_filename());
+    let examples = command
+        .get_after_help()
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let man = Man::new(command.after_help(None))
+        .section(section)
+        .source(concat!("slicefs ", env!("CARGO_PKG_VERSION")));
+    let path = share
+        .join(format!("man/man{section}"))
+        .join(man.get_filename());
     let mut page = Vec::new();
     man.render(&mut page).at(path.display())?;
     // As plain text, the examples would be run together into one paragraph.
@@ -51,7 +57,9 @@ fn write_page(share: &Path, command: Command, section: &str) -> Result<()> {
     for line in examples.lines().skip(1) {
         roff.text([clap_mangen::roff::roman(line.trim_start())]);
     }
-    roff.control("fi", []).to_writer(&mut page).at(path.display())?;
+    roff.control("fi", [])
+        .to_writer(&mut page)
+        .at(path.display())?;
     write(&path, &page)
 }
 

@@ -103,23 +103,38 @@ impl Flags {
     /// The flags that `-o` spells.
     fn spelled(&self) -> Result<Self> {
         let known = Self::command();
-        let known: Vec<_> = known.get_arguments().filter_map(|flag| flag.get_long()).collect();
+        let known: Vec<_> = known
+            .get_arguments()
+            .filter_map(|flag| flag.get_long())
+            .collect();
         let mut arguments: Vec<String> = Vec::new();
         for option in self.options.iter().flat_map(|list| split_options(list)) {
             let (name, value) = option.split_at(option.find('=').unwrap_or(option.len()));
             let flag = name.replace('_', "-");
             match &*flag {
-                "ro" if self.rw => fail!(Usage, "--rw and -o ro contradict each other; give one of them"),
+                "ro" if self.rw => fail!(
+                    Usage,
+                    "--rw and -o ro contradict each other; give one of them"
+                ),
                 "ro" => arguments.retain(|argument| argument != "--rw"),
-                "remount" => fail!(Usage, "-o remount: a mount cannot be changed; unmount it and mount it again"),
+                "remount" => fail!(
+                    Usage,
+                    "-o remount: a mount cannot be changed; unmount it and mount it again"
+                ),
                 "instance-metadata" if value.is_empty() => INSTANCE_METADATA.store(true, Relaxed),
-                flag if known.contains(&flag) => arguments.push(format!("--{flag}{}", value.replace('"', ""))),
+                flag if known.contains(&flag) => {
+                    arguments.push(format!("--{flag}{}", value.replace('"', "")))
+                }
                 _ if self.is_sloppy || flag.to_ascii_lowercase().starts_with("x-") => {}
                 _ if GENERIC.split(' ').any(|generic| generic == name) => {}
                 _ => {
                     let distance = |known: &&&str| strsim::damerau_levenshtein(known, &flag);
-                    let nearest = known.iter().min_by_key(distance).filter(|known| distance(known) <= flag.len() / 2);
-                    let hint = nearest.map(|flag| format!("; the nearest is '{}'", flag.replace('-', "_")));
+                    let nearest = known
+                        .iter()
+                        .min_by_key(distance)
+                        .filter(|known| distance(known) <= flag.len() / 2);
+                    let hint = nearest
+                        .map(|flag| format!("; the nearest is '{}'", flag.replace('-', "_")));
                     fail!(
                         Usage,
                         "-o: '{name}' is not an option{}; see `slicefs mount --help`",
@@ -135,10 +150,20 @@ impl Flags {
         let (flags, spelled, usual) = (self.clone(), self.spelled()?, Settings::default());
         let spill_dir = flags.spill_dir.or(spelled.spill_dir);
         let settings = Settings {
-            cache_bytes: flags.cache_size.or(spelled.cache_size).unwrap_or(usual.cache_bytes),
-            disk_bytes: flags.disk_size.or(spelled.disk_size).unwrap_or(usual.disk_bytes),
-            spill_dir: std::path::absolute(spill_dir.unwrap_or(usual.spill_dir)).at("--spill-dir")?,
-            threads: flags.threads.or(spelled.threads).map_or(usual.threads, usize::from),
+            cache_bytes: flags
+                .cache_size
+                .or(spelled.cache_size)
+                .unwrap_or(usual.cache_bytes),
+            disk_bytes: flags
+                .disk_size
+                .or(spelled.disk_size)
+                .unwrap_or(usual.disk_bytes),
+            spill_dir: std::path::absolute(spill_dir.unwrap_or(usual.spill_dir))
+                .at("--spill-dir")?,
+            threads: flags
+                .threads
+                .or(spelled.threads)
+                .map_or(usual.threads, usize::from),
             refresh: flags.refresh.or(spelled.refresh),
         };
         let options = Options {
@@ -152,9 +177,19 @@ impl Flags {
             gid: flags.gid.or(spelled.gid),
             umask: flags.umask.or(spelled.umask),
         };
-        let (log_file, is_foreground) = (flags.log_file.or(spelled.log_file), flags.foreground || spelled.foreground);
+        let (log_file, is_foreground) = (
+            flags.log_file.or(spelled.log_file),
+            flags.foreground || spelled.foreground,
+        );
         let instance_metadata = INSTANCE_METADATA.load(Relaxed);
-        Ok(Plan { source, mountpoint, options, log_file, is_foreground, instance_metadata })
+        Ok(Plan {
+            source,
+            mountpoint,
+            options,
+            log_file,
+            is_foreground,
+            instance_metadata,
+        })
     }
 }
 
@@ -165,7 +200,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 /// Mount a chunked volume for mount(8), fstab, systemd or autofs
 #[derive(Parser)]
 #[command(name = "mount.slicefs", version)]
-#[command(after_help = "Example:\n  mount -t slicefs -o ro,allow_other,view=tif /data/scan.zarr /mnt/scan")]
+#[command(
+    after_help = "Example:\n  mount -t slicefs -o ro,allow_other,view=tif /data/scan.zarr /mnt/scan"
+)]
 pub(super) struct HelperArgs {
     /// A path or URL of a store, a group, a dataset, or a folder of stores
     source: String,
@@ -192,7 +229,15 @@ pub(super) struct HelperArgs {
 }
 
 pub(super) fn run_helper(args: HelperArgs) -> Result<ExitCode> {
-    let flags = Flags { options: args.options, is_sloppy: args.is_sloppy, ..Flags::default() };
+    let flags = Flags {
+        options: args.options,
+        is_sloppy: args.is_sloppy,
+        ..Flags::default()
+    };
     let plan = flags.plan(args.source, args.mountpoint)?;
-    if args.is_fake { Ok(ExitCode::SUCCESS) } else { plan.carry_out() }
+    if args.is_fake {
+        Ok(ExitCode::SUCCESS)
+    } else {
+        plan.carry_out()
+    }
 }

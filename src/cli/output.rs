@@ -13,7 +13,9 @@ pub(super) fn write(bytes: &[u8]) -> Result<bool> {
     let mut out = io::stdout().lock();
     match out.write_all(bytes).and_then(|()| out.flush()) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        outcome => outcome.map(|()| true).map_err(|cause| Error::io("standard output", cause)),
+        outcome => outcome
+            .map(|()| true)
+            .map_err(|cause| Error::io("standard output", cause)),
     }
 }
 
@@ -24,24 +26,37 @@ pub(super) fn print(text: impl Display) -> Result<bool> {
 
 /// Prints lines that may hold text from a store.
 pub(super) fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<bool> {
-    write(lines.into_iter().map(|line| printable(&line) + "\n").collect::<String>().as_bytes())
+    write(
+        lines
+            .into_iter()
+            .map(|line| printable(&line) + "\n")
+            .collect::<String>()
+            .as_bytes(),
+    )
 }
 
 pub(super) fn complain(message: impl Display) {
     // One write, so that the lines of parallel jobs stay whole.
-    let _ = io::stderr().write_all(format!("slicefs: {}\n", printable(&message.to_string())).as_bytes());
+    let _ = io::stderr()
+        .write_all(format!("slicefs: {}\n", printable(&message.to_string())).as_bytes());
 }
 
 /// Prints each failure, and gives the exit status for them.
 pub(super) fn conclude(failures: &[impl Display]) -> ExitCode {
     failures.iter().for_each(complain);
-    if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if failures.is_empty() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Shows on a terminal how publishing gets on, given the objects that are left.
 pub(super) fn publishing_progress() -> impl Fn(u64) {
-    let style = ProgressStyle::with_template("publishing {wide_bar} {pos}/{len} objects, {eta} left");
-    let bar = ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let style =
+        ProgressStyle::with_template("publishing {wide_bar} {pos}/{len} objects, {eta} left");
+    let bar =
+        ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     move |left| {
         let total = bar.length().unwrap_or(0).max(left);
         bar.set_length(total);

@@ -50,24 +50,34 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             progress(writeback.pending_objects());
             std::thread::sleep(Duration::from_millis(20));
         }
-        publisher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        publisher
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     });
     writeback.close();
     for reason in &recovered.held {
-        print(format_args!("{}: {reason}", if args.discard { "discarded" } else { "held" }))?;
+        print(format_args!(
+            "{}: {reason}",
+            if args.discard { "discarded" } else { "held" }
+        ))?;
     }
     published.map_err(|error| error.within("the journal is kept, because publishing failed"))?;
     match recovered.writes {
         0 if recovered.held.is_empty() => print("Nothing to recover.")?,
-        count => print(format_args!("Published {count} write{}.", if count == 1 { "" } else { "s" }))?,
+        count => print(format_args!(
+            "Published {count} write{}.",
+            if count == 1 { "" } else { "s" }
+        ))?,
     };
     match policy {
         _ if recovered.held.is_empty() => return Ok(ExitCode::SUCCESS),
         Held::Discard => return Ok(ExitCode::SUCCESS),
-        Held::Apply => complain("what is still held cannot be applied; `slicefs recover --discard` deletes it"),
-        Held::Keep => {
-            complain("some writes are held back; run again with --apply to publish them, or --discard to delete them")
+        Held::Apply => {
+            complain("what is still held cannot be applied; `slicefs recover --discard` deletes it")
         }
+        Held::Keep => complain(
+            "some writes are held back; run again with --apply to publish them, or --discard to delete them",
+        ),
     }
     Ok(ExitCode::FAILURE)
 }

@@ -38,16 +38,27 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     // While a server is being waited for, a signal still ends the process.
     let source = Source::open(&plan.source)?;
     // A handler would undo nohup for the command.
-    let passed_on =
-        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal));
+    let passed_on = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+        .into_iter()
+        .filter(|&signal| !is_ignored(signal));
     let mut signals = Signals::new(passed_on.chain([SIGCHLD])).at("signal handlers")?;
     // Kept, because removing it with its contents could reach into the mount.
-    plan.mountpoint = tempfile::Builder::new().prefix("slicefs-").tempdir().at("a mount point in $TMPDIR")?.keep();
+    plan.mountpoint = tempfile::Builder::new()
+        .prefix("slicefs-")
+        .tempdir()
+        .at("a mount point in $TMPDIR")?
+        .keep();
     let status = plan.start(source).and_then(|mount| {
         mount.warnings().iter().for_each(complain);
         let status = supervise(&args.command, mount.path(), &mut signals);
         let stored = mount.unmount().inspect_err(|error| complain(error));
-        status.map(|status| if status == 0 && stored.is_err() { 1 } else { status })
+        status.map(|status| {
+            if status == 0 && stored.is_err() {
+                1
+            } else {
+                status
+            }
+        })
     });
     let _ = std::fs::remove_dir(&plan.mountpoint);
     status.map(ExitCode::from)
@@ -60,21 +71,37 @@ fn supervise(command: &[OsString], mountpoint: &Path, signals: &mut Signals) -> 
     }
     let mut words = command.iter().map(|word| fill_in(word, mountpoint));
     let program = words.next().unwrap_or_default();
-    let mut child = match Command::new(&program).args(words).env("SLICEFS_MOUNT", mountpoint).spawn() {
+    let mut child = match Command::new(&program)
+        .args(words)
+        .env("SLICEFS_MOUNT", mountpoint)
+        .spawn()
+    {
         Ok(child) => child,
         Err(cause) => {
-            complain(error!(Io, "{}: {cause}; check the command after --", program.display()));
-            return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
+            complain(error!(
+                Io,
+                "{}: {cause}; check the command after --",
+                program.display()
+            ));
+            return Ok(if cause.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            });
         }
     };
     loop {
         // Nothing is sent once the child is reaped, when its id could be another's.
         if let Some(status) = child.try_wait().at(program.display())? {
-            return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
+            return Ok(status
+                .code()
+                .or(status.signal().map(|signal| 128 + signal))
+                .unwrap_or(1) as u8);
         }
         for received in signals.wait().filter(|signal| signal.si_signo != SIGCHLD) {
             // The terminal has sent these to the command too, and a second Ctrl-C often means "abort".
-            let is_typed = received.si_code == libc::SI_KERNEL && matches!(received.si_signo, SIGINT | SIGQUIT);
+            let is_typed = received.si_code == libc::SI_KERNEL
+                && matches!(received.si_signo, SIGINT | SIGQUIT);
             if !is_typed && let Some(signal) = Signal::from_named_raw(received.si_signo) {
                 let _ = kill_process(Pid::from_child(&child), signal);
             }

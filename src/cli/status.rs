@@ -27,7 +27,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some(mountpoint) = args.mountpoint {
         let mounted = super::control::find(&mountpoint)?;
         let status = ask(&mounted)?;
-        if args.json { print(format_args!("{:#}", json!(status))) } else { print_lines(explain(&mounted, &status)) }?;
+        if args.json {
+            print(format_args!("{:#}", json!(status)))
+        } else {
+            print_lines(explain(&mounted, &status))
+        }?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut mounts = table::all()?;
@@ -37,7 +41,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             let alive = !control::is_dead(mounted);
             json!({"mountpoint": mounted.path.to_string_lossy(), "source": mounted.source, "alive": alive})
         };
-        print(format_args!("{:#}", mounts.iter().map(describe).collect::<Value>()))?;
+        print(format_args!(
+            "{:#}",
+            mounts.iter().map(describe).collect::<Value>()
+        ))?;
     } else if mounts.is_empty() {
         print("You have no slicefs mounts.")?;
     } else {
@@ -51,7 +58,11 @@ fn ask(mounted: &Mounted) -> Result<Status> {
 }
 
 fn access(status: &Status) -> &'static str {
-    if status.writable { "writable" } else { "read-only" }
+    if status.writable {
+        "writable"
+    } else {
+        "read-only"
+    }
 }
 
 fn summarize(mounted: &Mounted) -> String {
@@ -59,8 +70,10 @@ fn summarize(mounted: &Mounted) -> String {
         Ok(status) => {
             let notes = [
                 Some(access(&status).to_owned()),
-                (status.pending_bytes > 0).then(|| format!("{} pending", HumanBytes(status.pending_bytes))),
-                (!status.rejected.is_empty()).then(|| format!("{} rejected", status.rejected.len())),
+                (status.pending_bytes > 0)
+                    .then(|| format!("{} pending", HumanBytes(status.pending_bytes))),
+                (!status.rejected.is_empty())
+                    .then(|| format!("{} rejected", status.rejected.len())),
                 (!status.errors.is_empty()).then(|| "has errors".to_owned()),
             ];
             notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
@@ -72,26 +85,50 @@ fn summarize(mounted: &Mounted) -> String {
 }
 
 fn explain(mounted: &Mounted, status: &Status) -> Vec<String> {
-    let mut cache = format!("{} of {}", HumanBytes(status.cache_bytes), HumanBytes(status.cache_limit));
+    let mut cache = format!(
+        "{} of {}",
+        HumanBytes(status.cache_bytes),
+        HumanBytes(status.cache_limit)
+    );
     match status.cache_hits + status.cache_misses {
         0 => cache += ", nothing read yet",
-        reads => cache += &format!(", hit rate {:.1}%", 100.0 * status.cache_hits as f64 / reads as f64),
+        reads => {
+            cache += &format!(
+                ", hit rate {:.1}%",
+                100.0 * status.cache_hits as f64 / reads as f64
+            )
+        }
     }
     if status.spill_bytes > 0 {
         cache += &format!(", {} spilled to disk", HumanBytes(status.spill_bytes));
     }
     let pending = match status.pending_bytes {
         0 => "nothing".to_owned(),
-        bytes => format!("{} of writes in the journal; `slicefs sync` publishes them now", HumanBytes(bytes)),
+        bytes => format!(
+            "{} of writes in the journal; `slicefs sync` publishes them now",
+            HumanBytes(bytes)
+        ),
     };
     let mut lines = vec![
-        format!("{} on {} ({}, process {})", status.source, mounted.path.display(), access(status), status.pid),
+        format!(
+            "{} on {} ({}, process {})",
+            status.source,
+            mounted.path.display(),
+            access(status),
+            status.pid
+        ),
         format!("cache:    {cache}"),
-        format!("chunks:   {} decoded, {} encoded", status.chunks_decoded, status.chunks_encoded),
+        format!(
+            "chunks:   {} decoded, {} encoded",
+            status.chunks_decoded, status.chunks_encoded
+        ),
         format!("pending:  {pending}"),
     ];
     for (heading, messages) in [
-        ("rejected: correct each file and save it again under its name, which clears its report", &status.rejected),
+        (
+            "rejected: correct each file and save it again under its name, which clears its report",
+            &status.rejected,
+        ),
         ("errors:   the most recent last", &status.errors),
     ] {
         lines.extend((!messages.is_empty()).then(|| heading.to_owned()));

@@ -16,7 +16,9 @@ const REMOTE_LOOKUPS: usize = 32;
 
 /// List the tiles or slices of a view as jobs, with no mount
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  slicefs tiles result.zarr 0/tif+tiles_256+halo_8+out_denoise --todo --part 2/8")]
+#[command(
+    after_help = "Example:\n  slicefs tiles result.zarr 0/tif+tiles_256+halo_8+out_denoise --todo --part 2/8"
+)]
 pub(super) struct Args {
     /// A path or URL of a store, a group or a dataset
     source: String,
@@ -41,46 +43,84 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let folder = match tree.folder_at(&args.path)? {
         Folder::View(folder) => folder,
         Folder::Broken(error) => return Err(error),
-        Folder::Group(_) => fail!(Invalid, "'{}' is a group; `slicefs info` lists its datasets", args.path),
+        Folder::Group(_) => fail!(
+            Invalid,
+            "'{}' is a group; `slicefs info` lists its datasets",
+            args.path
+        ),
     };
     let (view, tiling) = (&folder.view, folder.view.tiling());
     if args.todo && view.out_name().is_none() {
-        fail!(Usage, "--todo: '{}' is not an output folder; add the term out_NAME", args.path);
+        fail!(
+            Usage,
+            "--todo: '{}' is not an output folder; add the term out_NAME",
+            args.path
+        );
     }
-    let own = match args.part.map(|part| (part.number, u32::try_from(part.count))) {
-        Some((number, Ok(count))) => {
-            Some((number - 1, view.parts(count, folder.array.description().object_grid().as_ref())))
-        }
+    let own = match args
+        .part
+        .map(|part| (part.number, u32::try_from(part.count)))
+    {
+        Some((number, Ok(count))) => Some((
+            number - 1,
+            view.parts(count, folder.array.description().object_grid().as_ref()),
+        )),
         Some(_) => fail!(Usage, "--part: there can be at most {} parts", u32::MAX),
         None => None,
     };
     let cells: Box<dyn Iterator<Item = Position>> = match (&args.from, own) {
         (Some(name), own) => {
-            let is_own = move |cell: &Position| own.as_ref().is_none_or(|(part, parts)| parts.of(cell) == *part);
+            let is_own = move |cell: &Position| {
+                own.as_ref()
+                    .is_none_or(|(part, parts)| parts.of(cell) == *part)
+            };
             Box::new(tiling.breadth_first(view.cell_of(name)?).filter(is_own))
         }
         (None, Some((part, parts))) => Box::new(parts.cells(part).into_positions()),
-        (None, None) => match view.ready_name().map(|name| folder.recorded_cells(name)).transpose()?.flatten() {
+        (None, None) => match view
+            .ready_name()
+            .map(|name| folder.recorded_cells(name))
+            .transpose()?
+            .flatten()
+        {
             Some(recorded) => Box::new(recorded.into_positions()),
             None => Box::new(tiling.cells().positions()),
         },
     };
     let mut cells = cells.peekable();
-    let lookups = if folder.array.storage().is_remote() { REMOTE_LOOKUPS } else { 1 };
+    let lookups = if folder.array.storage().is_remote() {
+        REMOTE_LOOKUPS
+    } else {
+        1
+    };
     let mut is_first = true;
     while cells.peek().is_some() {
-        let batch: Vec<_> = cells.by_ref().take(BATCH).map(|cell| (view.name_of(&cell), cell)).collect();
+        let batch: Vec<_> = cells
+            .by_ref()
+            .take(BATCH)
+            .map(|cell| (view.name_of(&cell), cell))
+            .collect();
         // Once the server has failed, the other lookups need not each wait for it.
         let failure = OnceLock::new();
         let are_jobs = fan_out(lookups, &batch, |(name, _)| match failure.get() {
             Some(error) => Err(Error::clone(error)),
-            None => tree.is_job(&folder, name, args.todo).inspect_err(|error| _ = failure.set(error.clone())),
+            None => tree
+                .is_job(&folder, name, args.todo)
+                .inspect_err(|error| _ = failure.set(error.clone())),
         });
         let mut lines = String::new();
         for ((name, cell), is_job) in batch.into_iter().zip(are_jobs) {
             if is_job? {
-                let opening = if std::mem::take(&mut is_first) { '[' } else { ',' };
-                lines += &if args.json { format!("{opening}{}", view.describe(&cell)?) } else { name };
+                let opening = if std::mem::take(&mut is_first) {
+                    '['
+                } else {
+                    ','
+                };
+                lines += &if args.json {
+                    format!("{opening}{}", view.describe(&cell)?)
+                } else {
+                    name
+                };
                 lines.push('\n');
             }
         }

@@ -20,9 +20,19 @@ pub(super) struct Amended {
 
 /// For an array that a path in metadata leads to, and that lies outside what the user named.
 pub(super) fn outside(inner: Arc<dyn Array>) -> Arc<dyn Array> {
-    let reason = format!("it lies outside the store, at {}; mount a folder that holds it to write", inner.address());
-    let description = Description { read_only_reason: Some(reason), ..inner.description().clone() };
-    Arc::new(Amended { inner, description, largest_id: None })
+    let reason = format!(
+        "it lies outside the store, at {}; mount a folder that holds it to write",
+        inner.address()
+    );
+    let description = Description {
+        read_only_reason: Some(reason),
+        ..inner.description().clone()
+    };
+    Arc::new(Amended {
+        inner,
+        description,
+        largest_id: None,
+    })
 }
 
 impl Array for Amended {
@@ -69,12 +79,20 @@ impl Array for Amended {
         self.inner.fetch(object, chunks)
     }
 
-    fn assemble(&self, old: &Located, changed: &dyn ChangedChunks, sink: &mut dyn Sink) -> Result<()> {
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
         self.inner.assemble(old, changed, sink)
     }
 
     fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
-        self.largest_id.as_ref().map_or_else(|| self.inner.metadata_edit(), |id| id.edit(&**self.storage()))
+        self.largest_id.as_ref().map_or_else(
+            || self.inner.metadata_edit(),
+            |id| id.edit(&**self.storage()),
+        )
     }
 
     fn sample_rank(&self) -> Option<usize> {

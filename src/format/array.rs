@@ -67,29 +67,53 @@ pub(crate) trait Array: Send + Sync {
 
     /// The object that holds `chunk`.
     fn object_of(&self, chunk: &[u64]) -> Position {
-        let factors = self.description().chunks_per_object.as_deref().unwrap_or_default();
-        chunk.iter().zip(factors).map(|(index, factor)| index / factor).collect()
+        let factors = self
+            .description()
+            .chunks_per_object
+            .as_deref()
+            .unwrap_or_default();
+        chunk
+            .iter()
+            .zip(factors)
+            .map(|(index, factor)| index / factor)
+            .collect()
     }
 
     /// Finds an object without reading it. The key is the one that a write has to replace.
     fn locate(&self, object: &[u64]) -> Result<Located> {
         let key = self.object_key(object);
-        Ok(Located { version: self.storage().version(&key)?, key })
+        Ok(Located {
+            version: self.storage().version(&key)?,
+            key,
+        })
     }
 
     /// Reads some chunks of one object. `Conflict` if it changed between two requests.
     fn fetch(&self, object: &[u64], _chunks: &[Position]) -> Result<StoredChunks> {
         let at_most = self.description().chunk_bytes() as u64 * 4 + (1 << 20);
-        let fetched = self.storage().get(&self.object_key(object), Part::Whole { at_most })?;
-        let (bytes, version) = fetched.map(|fetched| (fetched.bytes, fetched.stat.version)).unzip();
-        Ok(StoredChunks { version, chunks: vec![Ok(bytes)] })
+        let fetched = self
+            .storage()
+            .get(&self.object_key(object), Part::Whole { at_most })?;
+        let (bytes, version) = fetched
+            .map(|fetched| (fetched.bytes, fetched.stat.version))
+            .unzip();
+        Ok(StoredChunks {
+            version,
+            chunks: vec![Ok(bytes)],
+        })
     }
 
     /// Writes the object that results from putting `changed` into `old`, copying the other chunks
     /// as bytes and in bounded memory. When every in-bounds chunk is changed, a damaged `old` is
     /// no obstacle. `Conflict` if `old` is no longer current.
-    fn assemble(&self, old: &Located, changed: &dyn ChangedChunks, sink: &mut dyn Sink) -> Result<()> {
-        sink.write_all(&changed.encoded(0)?).at(self.storage().address(&old.key))
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        sink.write_all(&changed.encoded(0)?)
+            .at(self.storage().address(&old.key))
     }
 
     /// The metadata change that the chunks encoded so far call for, such as a larger

@@ -54,9 +54,14 @@ thread_local! {
 impl Compression {
     /// `Corrupt` unless `encoded` expands to exactly the length of `out`.
     pub(crate) fn decompress_into(&self, encoded: &[u8], out: &mut [u8]) -> Result<()> {
-        let len = self.expand(encoded, out).map_err(|cause| self.damaged(cause))?;
+        let len = self
+            .expand(encoded, out)
+            .map_err(|cause| self.damaged(cause))?;
         if len != out.len() {
-            return Err(self.damaged(format_args!("it holds {len} bytes where {} are expected", out.len())));
+            return Err(self.damaged(format_args!(
+                "it holds {len} bytes where {} are expected",
+                out.len()
+            )));
         }
         Ok(())
     }
@@ -65,7 +70,9 @@ impl Compression {
     pub(crate) fn decompress(&self, encoded: &[u8], at_most: usize) -> Result<Vec<u8>> {
         let mut out = Vec::new();
         let len = match self.stream(encoded) {
-            Ok(Some(stream)) => stream.take((at_most as u64).saturating_add(1)).read_to_end(&mut out),
+            Ok(Some(stream)) => stream
+                .take((at_most as u64).saturating_add(1))
+                .read_to_end(&mut out),
             Ok(None) => {
                 // Zeroed pages cost nothing until they are written.
                 out = vec![0; at_most];
@@ -73,36 +80,64 @@ impl Compression {
             }
             Err(cause) => Err(cause),
         };
-        let len = len.and_then(|len| if len > at_most { Err(too_long(at_most)) } else { Ok(len) });
+        let len = len.and_then(|len| {
+            if len > at_most {
+                Err(too_long(at_most))
+            } else {
+                Ok(len)
+            }
+        });
         out.truncate(len.map_err(|cause| self.damaged(cause))?);
         Ok(out)
     }
 
     pub(crate) fn compress(&self, raw: &[u8]) -> Result<Vec<u8>> {
-        let usual = |level: i32| if (0..=9).contains(&level) { level as u32 } else { 6 };
+        let usual = |level: i32| {
+            if (0..=9).contains(&level) {
+                level as u32
+            } else {
+                6
+            }
+        };
         let drain = |encoder: &mut dyn Read| {
             let mut encoded = Vec::with_capacity(raw.len() / 2);
             encoder.read_to_end(&mut encoded).map(|_| encoded)
         };
         let encoded = match *self {
             Self::None => Ok(raw.to_vec()),
-            Self::Gzip { level } => {
-                drain(&mut flate2::bufread::GzEncoder::new(raw, flate2::Compression::new(usual(level))))
-            }
-            Self::Zlib { level } => {
-                drain(&mut flate2::bufread::ZlibEncoder::new(raw, flate2::Compression::new(usual(level))))
-            }
-            Self::Bzip2 { level } => {
-                drain(&mut bzip2::bufread::BzEncoder::new(raw, bzip2::Compression::new(usual(level).max(1))))
-            }
+            Self::Gzip { level } => drain(&mut flate2::bufread::GzEncoder::new(
+                raw,
+                flate2::Compression::new(usual(level)),
+            )),
+            Self::Zlib { level } => drain(&mut flate2::bufread::ZlibEncoder::new(
+                raw,
+                flate2::Compression::new(usual(level)),
+            )),
+            Self::Bzip2 { level } => drain(&mut bzip2::bufread::BzEncoder::new(
+                raw,
+                bzip2::Compression::new(usual(level).max(1)),
+            )),
             Self::Xz { preset } => drain(&mut liblzma::bufread::XzEncoder::new(raw, usual(preset))),
             Self::Zstd { level, checksum } => ZSTD_ENCODER.with_borrow_mut(|encoder| {
                 encoder.set_parameter(CParameter::CompressionLevel(level))?;
                 encoder.set_parameter(CParameter::ChecksumFlag(checksum))?;
                 encoder.compress(raw)
             }),
-            Self::Blosc { ref cname, level, shuffle, typesize, blocksize } => {
-                return blosc_compress(raw, cname, usual(level) as i32, shuffle, typesize, blocksize);
+            Self::Blosc {
+                ref cname,
+                level,
+                shuffle,
+                typesize,
+                blocksize,
+            } => {
+                return blosc_compress(
+                    raw,
+                    cname,
+                    usual(level) as i32,
+                    shuffle,
+                    typesize,
+                    blocksize,
+                );
             }
             Self::Lz4Block => Ok(lz4_flex::block::compress(raw)),
             Self::Lz4Frame => {
@@ -125,10 +160,16 @@ impl Compression {
                 }
             }
             // Reading on to the end also verifies the stream's checksum.
-            return if stream.read(&mut [0])? == 0 { Ok(len) } else { Err(too_long(len)) };
+            return if stream.read(&mut [0])? == 0 {
+                Ok(len)
+            } else {
+                Err(too_long(len))
+            };
         }
         match self {
-            Self::Zstd { .. } => ZSTD_DECODER.with_borrow_mut(|decoder| decoder.decompress_to_buffer(encoded, out)),
+            Self::Zstd { .. } => {
+                ZSTD_DECODER.with_borrow_mut(|decoder| decoder.decompress_to_buffer(encoded, out))
+            }
             Self::Blosc { .. } => blosc_expand(encoded, out),
             _ => lz4_flex::block::decompress_into(encoded, out).map_err(io::Error::other),
         }
@@ -151,7 +192,10 @@ impl Compression {
     }
 
     fn damaged(&self, cause: impl fmt::Display) -> Error {
-        error!(Corrupt, "damaged {self} data ({cause}); restore it or overwrite all of it")
+        error!(
+            Corrupt,
+            "damaged {self} data ({cause}); restore it or overwrite all of it"
+        )
     }
 }
 
@@ -171,13 +215,18 @@ impl fmt::Display for Compression {
 }
 
 fn too_long(limit: usize) -> io::Error {
-    io::Error::other(format!("it expands to more than the {limit} bytes expected"))
+    io::Error::other(format!(
+        "it expands to more than the {limit} bytes expected"
+    ))
 }
 
 fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     let mut len = 0;
     // SAFETY: Blosc reads no more of `encoded` than the length it is given.
-    if unsafe { blosc_src::blosc_cbuffer_validate(encoded.as_ptr().cast(), encoded.len(), &mut len) } != 0 {
+    if unsafe {
+        blosc_src::blosc_cbuffer_validate(encoded.as_ptr().cast(), encoded.len(), &mut len)
+    } != 0
+    {
         return Err(io::Error::other("its header does not match its length"));
     }
     if len > out.len() {
@@ -187,10 +236,16 @@ fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     keep_blosc_scratch_whole();
     // SAFETY: validation showed that the header's length is that of `encoded`, which keeps Blosc's
     // reads inside it, and `out` has room for `len` bytes.
-    let done = unsafe { blosc_src::blosc_decompress_ctx(encoded.as_ptr().cast(), out.as_mut_ptr().cast(), len, 1) };
+    let done = unsafe {
+        blosc_src::blosc_decompress_ctx(encoded.as_ptr().cast(), out.as_mut_ptr().cast(), len, 1)
+    };
     #[cfg(target_env = "gnu")]
     release_blosc_scratch(len);
-    if usize::try_from(done) == Ok(len) { Ok(len) } else { Err(io::Error::other("a block does not decode")) }
+    if usize::try_from(done) == Ok(len) {
+        Ok(len)
+    } else {
+        Err(io::Error::other("a block does not decode"))
+    }
 }
 
 /// Blosc takes aligned scratch memory for each chunk. glibc before 2.38 cuts small ends off it and
@@ -230,10 +285,24 @@ fn blosc_compress(
     let (from, to) = (raw.as_ptr().cast(), encoded.as_mut_ptr().cast());
     // SAFETY: `from` has `raw.len()` bytes, `to` has `room`, and `name` ends in a NUL.
     let len = unsafe {
-        blosc_src::blosc_compress_ctx(level, shuffle, typesize, raw.len(), from, to, room, name.as_ptr(), blocksize, 1)
+        blosc_src::blosc_compress_ctx(
+            level,
+            shuffle,
+            typesize,
+            raw.len(),
+            from,
+            to,
+            room,
+            name.as_ptr(),
+            blocksize,
+            1,
+        )
     };
     if len <= 0 {
-        fail!(Unsupported, "Blosc cannot compress with '{cname}' and shuffle {shuffle}; correct the metadata");
+        fail!(
+            Unsupported,
+            "Blosc cannot compress with '{cname}' and shuffle {shuffle}; correct the metadata"
+        );
     }
     // SAFETY: Blosc wrote `len` bytes, which is at most `room`.
     unsafe { encoded.set_len(len as usize) };
@@ -246,15 +315,26 @@ mod tests {
 
     #[test]
     fn every_codec_gives_the_exact_size_or_fails() {
-        let raw: Vec<u8> = (0..5000u32).map(|number| (number * number / 700) as u8).collect();
+        let raw: Vec<u8> = (0..5000u32)
+            .map(|number| (number * number / 700) as u8)
+            .collect();
         for codec in [
             None,
             Gzip { level: -1 },
             Zlib { level: 1 },
             Bzip2 { level: 0 },
             Xz { preset: 1 },
-            Zstd { level: 3, checksum: true },
-            Blosc { cname: "lz4".into(), level: 5, shuffle: 1, typesize: 2, blocksize: 0 },
+            Zstd {
+                level: 3,
+                checksum: true,
+            },
+            Blosc {
+                cname: "lz4".into(),
+                level: 5,
+                shuffle: 1,
+                typesize: 2,
+                blocksize: 0,
+            },
             Lz4Block,
             Lz4Frame,
         ] {
@@ -264,10 +344,21 @@ mod tests {
             assert_eq!(out[..5000], raw, "{codec}");
             assert_eq!(codec.decompress(&encoded, 9000).unwrap(), raw, "{codec}");
             assert!(codec.decompress(&encoded, 4999).is_err(), "{codec}");
-            assert!(codec.decompress_into(&encoded, &mut out).is_err(), "{codec}");
-            assert!(codec.decompress_into(&encoded, &mut out[..4999]).is_err(), "{codec}");
+            assert!(
+                codec.decompress_into(&encoded, &mut out).is_err(),
+                "{codec}"
+            );
+            assert!(
+                codec.decompress_into(&encoded, &mut out[..4999]).is_err(),
+                "{codec}"
+            );
             for len in [0, 7, encoded.len() / 2] {
-                assert!(codec.decompress_into(&encoded[..len], &mut out[..5000]).is_err(), "{codec}");
+                assert!(
+                    codec
+                        .decompress_into(&encoded[..len], &mut out[..5000])
+                        .is_err(),
+                    "{codec}"
+                );
             }
         }
     }

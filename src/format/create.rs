@@ -79,7 +79,9 @@ impl Format {
         ];
         marks.into_iter().find_map(|(format, name, keys)| {
             let document = json::read(storage, &join(directory, name)).ok()??;
-            keys.iter().any(|key| document.get(key).is_some()).then_some(format)
+            keys.iter()
+                .any(|key| document.get(key).is_some())
+                .then_some(format)
         })
     }
 }
@@ -133,21 +135,30 @@ impl NewImage {
     /// The stored level's voxel size and first centre along each axis; 1 and 0 where unknown.
     fn placement(&self) -> (Vec<f64>, Vec<f64>) {
         let place = |(axis, &factor): (&Axis, &u64)| {
-            let (step, centre) = axis.scale.as_ref().map_or((1.0, 0.0), |scale| (scale.step, scale.centre));
+            let (step, centre) = axis
+                .scale
+                .as_ref()
+                .map_or((1.0, 0.0), |scale| (scale.step, scale.centre));
             coarser_placement(step, centre, factor)
         };
         self.axes.iter().zip(&self.mag).map(place).unzip()
     }
 
     fn channels(&self) -> u64 {
-        if self.shape.len() == 4 { self.shape[0] } else { 1 }
+        if self.shape.len() == 4 {
+            self.shape[0]
+        } else {
+            1
+        }
     }
 
     /// The voxel size before `mag`, in nanometres. Formats that need one get 1 where it is unknown.
     fn nanometres(&self) -> Vec<f64> {
         let edge = |axis: &Axis| {
             let Some(scale) = &axis.scale else { return 1.0 };
-            scale.length_unit().map_or(scale.step, |unit| unit.convert(scale.step, Unit::Nanometer))
+            scale
+                .length_unit()
+                .map_or(scale.step, |unit| unit.convert(scale.step, Unit::Nanometer))
         };
         self.axes.iter().map(edge).collect()
     }
@@ -168,7 +179,10 @@ pub(crate) fn coarser_shape(shape: &[u64], axes: &[Axis], factors: &[u64]) -> Po
 }
 
 fn coarser_placement(step: f64, centre: f64, factor: u64) -> (f64, f64) {
-    (step * factor as f64, centre + step * (factor - 1) as f64 / 2.0)
+    (
+        step * factor as f64,
+        centre + step * (factor - 1) as f64 / 2.0,
+    )
 }
 
 /// An existing multiscale image.
@@ -190,11 +204,18 @@ struct Level<'a> {
 impl Multiscale {
     pub(crate) fn of(finest: Arc<dyn Array>) -> Result<Self> {
         let description = finest.description();
-        let format =
-            clap::ValueEnum::from_str(description.format, true).map_err(|cause| error!(Unsupported, "{cause}"))?;
+        let format = clap::ValueEnum::from_str(description.format, true)
+            .map_err(|cause| error!(Unsupported, "{cause}"))?;
         let alone = || vec![finest.directory().to_owned()];
-        let levels = description.pyramid.as_ref().map_or_else(alone, |pyramid| pyramid.levels.clone());
-        Ok(Self { finest, levels, format })
+        let levels = description
+            .pyramid
+            .as_ref()
+            .map_or_else(alone, |pyramid| pyramid.levels.clone());
+        Ok(Self {
+            finest,
+            levels,
+            format,
+        })
     }
 
     /// Gives level `number`, an existing one or the next, this shape, and places it `factors` times
@@ -206,7 +227,11 @@ impl Multiscale {
         factors: &[u64],
         shape: &[u64],
     ) -> Result<String> {
-        let level = Level { number, factors, shape };
+        let level = Level {
+            number,
+            factors,
+            shape,
+        };
         let key = match self.format {
             Format::Zarr3 | Format::Zarr2 => zarr::set_level(self, documents, &level),
             Format::N5 => n5::set_level(self, documents, &level),
@@ -254,5 +279,7 @@ fn xyz<T: Clone>(list: &[T]) -> Vec<T> {
 
 /// Indexing a `Value` for writing panics on the wrong type, so what comes from a store passes here.
 fn object(value: Option<&mut Value>) -> Result<&mut Value> {
-    value.filter(|value| value.is_object()).ok_or_else(|| error!(Corrupt, "its metadata lacks an entry; repair it"))
+    value
+        .filter(|value| value.is_object())
+        .ok_or_else(|| error!(Corrupt, "its metadata lacks an entry; repair it"))
 }

@@ -76,13 +76,22 @@ impl Description {
         match error.kind() {
             Kind::Io => return Err(error),
             Kind::Denied => {}
-            _ => self.warning = Some(format!("{error} (no axes or calibration are taken from it)")),
+            _ => {
+                self.warning = Some(format!(
+                    "{error} (no axes or calibration are taken from it)"
+                ))
+            }
         }
         Ok(())
     }
 
     /// The voxel size in `stated`, the value of `field`. One that is there and of no use gives a warning.
-    pub(super) fn voxel_size(&mut self, stated: &Value, field: &str, count: RangeInclusive<usize>) -> Option<Vec<f64>> {
+    pub(super) fn voxel_size(
+        &mut self,
+        stated: &Value,
+        field: &str,
+        count: RangeInclusive<usize>,
+    ) -> Option<Vec<f64>> {
         let steps = json::lengths(stated).filter(|steps| count.contains(&steps.len()));
         if steps.is_none() && !stated.is_null() {
             self.warning = Some(format!(
@@ -104,39 +113,72 @@ impl Description {
 
     /// The grid whose cells are stored objects, where they are boxes.
     pub(crate) fn object_grid(&self) -> Option<Grid> {
-        self.chunks_per_object.as_ref().map(|factors| self.grid.coarsened(factors))
+        self.chunks_per_object
+            .as_ref()
+            .map(|factors| self.grid.coarsened(factors))
     }
 
     /// Differs whenever voxels that were addressed under the old metadata must not be used.
     /// Journals store it, so its spelling is part of their format.
     pub(crate) fn fingerprint(&self) -> String {
-        let Grid { shape, cell, offset } = &self.grid;
+        let Grid {
+            shape,
+            cell,
+            offset,
+        } = &self.grid;
         let objects = self.chunks_per_object.as_deref().unwrap_or_default();
-        serde_json::json!([self.format, shape, cell, offset, objects, self.dtype.name(), self.fill, self.encoding])
-            .to_string()
+        serde_json::json!([
+            self.format,
+            shape,
+            cell,
+            offset,
+            objects,
+            self.dtype.name(),
+            self.fill,
+            self.encoding
+        ])
+        .to_string()
     }
 
     /// Everything above `format` relies on this having passed.
     pub(crate) fn check_limits(&self) -> Result<()> {
-        let Grid { shape, cell, offset } = &self.grid;
+        let Grid {
+            shape,
+            cell,
+            offset,
+        } = &self.grid;
         if shape.len() > MAX_RANK {
-            fail!(Unsupported, "its rank of {} is over the limit of {MAX_RANK} axes", shape.len());
+            fail!(
+                Unsupported,
+                "its rank of {} is over the limit of {MAX_RANK} axes",
+                shape.len()
+            );
         }
         if [cell.len(), offset.len(), self.axes.len()] != [shape.len(); 3] || cell.contains(&0) {
-            fail!(Corrupt, "its chunk shape {cell:?} needs one length above zero for each axis of its shape {shape:?}");
+            fail!(
+                Corrupt,
+                "its chunk shape {cell:?} needs one length above zero for each axis of its shape {shape:?}"
+            );
         }
         let bytes = |shape: &[u64]| element_count(shape)?.checked_mul(self.dtype.size() as u64);
         if bytes(cell).is_none_or(|bytes| bytes > MAX_CHUNK_BYTES) {
-            fail!(Unsupported, "its chunks of {cell:?} are over the limit of {MAX_CHUNK_BYTES} bytes; rechunk it");
+            fail!(
+                Unsupported,
+                "its chunks of {cell:?} are over the limit of {MAX_CHUNK_BYTES} bytes; rechunk it"
+            );
         }
         let extents: Position = shape.iter().map(|len| *len.max(&1)).collect();
         if bytes(&extents).is_none_or(|bytes| bytes > MAX_FILE_BYTES)
             || offset.iter().any(|at| *at > MAX_FILE_BYTES / 2)
         {
-            fail!(Unsupported, "its shape {shape:?} is over the limit of {MAX_FILE_BYTES} bytes for a file");
+            fail!(
+                Unsupported,
+                "its shape {shape:?} is over the limit of {MAX_FILE_BYTES} bytes for a file"
+            );
         }
         if let Some(factors) = &self.chunks_per_object
-            && element_count(factors).is_none_or(|count| count == 0 || count > MAX_CHUNKS_PER_OBJECT)
+            && element_count(factors)
+                .is_none_or(|count| count == 0 || count > MAX_CHUNKS_PER_OBJECT)
         {
             fail!(
                 Unsupported,

@@ -11,7 +11,12 @@ use crate::error::{Result, fail};
 use crate::index::{Position, Region};
 use crate::storage::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version};
 
-const DOCUMENTS: [&str; 4] = ["v/s/attributes.json", "v/s/header.wkw", "v/info", "v/s/info.json"];
+const DOCUMENTS: [&str; 4] = [
+    "v/s/attributes.json",
+    "v/s/header.wkw",
+    "v/info",
+    "v/s/info.json",
+];
 const SEPARATOR: &[u8] = b"\n--\n";
 
 /// One metadata document, and the same bytes under the key of every object.
@@ -27,17 +32,34 @@ impl Storage for Store {
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
-        let found = if key == self.document_key { Some(&self.document) } else { self.object.as_ref() };
+        let found = if key == self.document_key {
+            Some(&self.document)
+        } else {
+            self.object.as_ref()
+        };
         Ok(found.map(|bytes| {
             let len = bytes.len() as u64;
-            let range = if let Part::Range(range) = part { range.start.min(len)..range.end.min(len) } else { 0..len };
-            let stat = Stat { version: Version("1".into()), len, modified: SystemTime::UNIX_EPOCH };
-            Fetched { bytes: bytes.slice(range.start as usize..range.end as usize), stat }
+            let range = if let Part::Range(range) = part {
+                range.start.min(len)..range.end.min(len)
+            } else {
+                0..len
+            };
+            let stat = Stat {
+                version: Version("1".into()),
+                len,
+                modified: SystemTime::UNIX_EPOCH,
+            };
+            Fetched {
+                bytes: bytes.slice(range.start as usize..range.end as usize),
+                stat,
+            }
         }))
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        Ok(self.get(key, Part::Range(0..0))?.map(|fetched| fetched.stat))
+        Ok(self
+            .get(key, Part::Range(0..0))?
+            .map(|fetched| fetched.stat))
     }
 
     fn list(&self, _directory: &str) -> Result<Vec<Entry>> {
@@ -73,8 +95,15 @@ impl ChangedChunks for (Position, Bytes) {
 
 /// Only datasets that are quick to work on.
 fn open(format: usize, document: &[u8], object: Option<&[u8]>) -> Option<Arc<dyn Array>> {
-    let (document, object) = (Bytes::copy_from_slice(document), object.map(Bytes::copy_from_slice));
-    let storage: Arc<dyn Storage> = Arc::new(Store { document_key: DOCUMENTS[format], document, object });
+    let (document, object) = (
+        Bytes::copy_from_slice(document),
+        object.map(Bytes::copy_from_slice),
+    );
+    let storage: Arc<dyn Storage> = Arc::new(Store {
+        document_key: DOCUMENTS[format],
+        document,
+        object,
+    });
     let array = match format {
         0 => n5::open(&storage, "v/s"),
         1 => wkw::open(&storage, "v/s", Some(Region::whole(&[5, 6, 7]))),
@@ -84,14 +113,19 @@ fn open(format: usize, document: &[u8], object: Option<&[u8]>) -> Option<Arc<dyn
     array.ok()?.filter(|array| {
         let description = array.description();
         let chunks: u64 = description.chunks_per_object.iter().flatten().product();
-        description.chunk_bytes() as u64 * chunks <= 1 << 20 && (1..=4096).contains(&description.grid.cells().count())
+        description.chunk_bytes() as u64 * chunks <= 1 << 20
+            && (1..=4096).contains(&description.grid.cells().count())
     })
 }
 
 fn read_first_chunk(array: &dyn Array) -> Result<Vec<u8>> {
     let chunk = array.description().grid.cells().nth(0);
     let mut voxels = vec![0; array.description().chunk_bytes()];
-    if let Some(encoded) = array.fetch(&array.object_of(&chunk), std::slice::from_ref(&chunk))?.chunks.remove(0)? {
+    if let Some(encoded) = array
+        .fetch(&array.object_of(&chunk), std::slice::from_ref(&chunk))?
+        .chunks
+        .remove(0)?
+    {
         array.decode(&chunk, &encoded, &mut voxels)?;
     }
     Ok(voxels)
@@ -99,24 +133,44 @@ fn read_first_chunk(array: &dyn Array) -> Result<Vec<u8>> {
 
 fn object_with_first_chunk(array: &dyn Array, voxels: &[u8]) -> Result<Vec<u8>> {
     let chunk = array.description().grid.cells().nth(0);
-    let (old, mut object) = (array.locate(&array.object_of(&chunk))?, Cursor::new(Vec::new()));
-    array.assemble(&old, &(chunk.clone(), array.encode(&chunk, voxels)?), &mut object)?;
+    let (old, mut object) = (
+        array.locate(&array.object_of(&chunk))?,
+        Cursor::new(Vec::new()),
+    );
+    array.assemble(
+        &old,
+        &(chunk.clone(), array.encode(&chunk, voxels)?),
+        &mut object,
+    )?;
     Ok(object.into_inner())
 }
 
 /// Takes a byte that picks the format, its metadata, [`SEPARATOR`] and an object. Whatever decodes
 /// has to survive being written.
 pub(crate) fn fuzz(data: &[u8]) {
-    let Some((format, rest)) = data.split_first() else { return };
-    let Some(end) = rest.windows(SEPARATOR.len()).position(|window| window == SEPARATOR) else { return };
+    let Some((format, rest)) = data.split_first() else {
+        return;
+    };
+    let Some(end) = rest
+        .windows(SEPARATOR.len())
+        .position(|window| window == SEPARATOR)
+    else {
+        return;
+    };
     let (format, document) = (usize::from(*format) % DOCUMENTS.len(), &rest[..end]);
-    let Some(array) = open(format, document, Some(&rest[end + SEPARATOR.len()..])) else { return };
+    let Some(array) = open(format, document, Some(&rest[end + SEPARATOR.len()..])) else {
+        return;
+    };
     if let Ok(voxels) = read_first_chunk(&*array)
         && let Ok(object) = object_with_first_chunk(&*array, &voxels)
         && let Some(written) = open(format, document, Some(&object))
     {
         let description = array.description();
-        let is_whole = description.grid.region(&description.grid.cells().nth(0)).shape() == description.grid.cell;
+        let is_whole = description
+            .grid
+            .region(&description.grid.cells().nth(0))
+            .shape()
+            == description.grid.cell;
         let read = read_first_chunk(&*written).expect("what was written decodes");
         assert!(read == voxels || !is_whole);
     }
@@ -133,8 +187,7 @@ mod tests {
 
     fn seeds() -> Vec<Vec<u8>> {
         let n5 = |compression| json!({"dimensions": [9, 5], "blockSize": [8, 4], "dataType": "int16", "compression": compression});
-        let hub =
-            |codec| json!({"shape": [3, 4, 5, 3], "chunk_shape": [2, 3, 4, 3], "dtype": "|u1", "compress": codec});
+        let hub = |codec| json!({"shape": [3, 4, 5, 3], "chunk_shape": [2, 3, 4, 3], "dtype": "|u1", "compress": codec});
         let precomputed = |dtype, encoding, sharding| {
             json!({"data_type": dtype, "num_channels": 2, "scales": [{"key": "s", "size": [9, 5, 4], "voxel_offset": [-3, 0, 1],
                 "chunk_sizes": [[5, 4, 3]], "encoding": encoding, "compressed_segmentation_block_size": [4, 2, 2], "sharding": sharding}]})
@@ -143,19 +196,37 @@ mod tests {
         let documents = [
             (0, n5(json!({"type": "raw"}))),
             (0, n5(json!({"type": "lz4", "blockSize": 64}))),
-            (2, precomputed("uint64", "compressed_segmentation", json!(null))),
-            (2, precomputed("uint32", "compressed_segmentation", sharding)),
+            (
+                2,
+                precomputed("uint64", "compressed_segmentation", json!(null)),
+            ),
+            (
+                2,
+                precomputed("uint32", "compressed_segmentation", sharding),
+            ),
             (2, precomputed("uint16", "png", json!(null))),
             (3, hub("default")),
             (3, hub("png")),
         ];
-        let headers = [1, 2].map(|block_type| (1, [b"WKW\x01\x11", &[block_type, 2, 4][..], &[0; 8]].concat()));
-        let documents = documents.into_iter().map(|(format, document)| (format, document.to_string().into_bytes()));
+        let headers = [1, 2].map(|block_type| {
+            (
+                1,
+                [b"WKW\x01\x11", &[block_type, 2, 4][..], &[0; 8]].concat(),
+            )
+        });
+        let documents = documents
+            .into_iter()
+            .map(|(format, document)| (format, document.to_string().into_bytes()));
         let seed = |(format, document): (usize, Vec<u8>)| {
             let empty = open(format, &document, None).unwrap();
-            let voxels: Vec<u8> = (0..empty.description().chunk_bytes()).map(|at| (at / 24 % 5) as u8).collect();
+            let voxels: Vec<u8> = (0..empty.description().chunk_bytes())
+                .map(|at| (at / 24 % 5) as u8)
+                .collect();
             let object = object_with_first_chunk(&*empty, &voxels).unwrap();
-            assert_eq!(read_first_chunk(&*open(format, &document, Some(&object)).unwrap()).unwrap(), voxels);
+            assert_eq!(
+                read_first_chunk(&*open(format, &document, Some(&object)).unwrap()).unwrap(),
+                voxels
+            );
             [&[format as u8], &document[..], SEPARATOR, &object].concat()
         };
         documents.chain(headers).map(seed).collect()

@@ -12,7 +12,9 @@ use image::ImageFormat;
 use serde_json::Value;
 
 use super::compression::Compression;
-use super::metadata::{entry_name, field, is_within, optional, pyramid, read_if_ours, resolve, split, unless_denied};
+use super::metadata::{
+    entry_name, field, is_within, optional, pyramid, read_if_ours, resolve, split, unless_denied,
+};
 use super::source::Member;
 use super::{Array, Description, Pyramid, StoredChunks, axes, json, listing, picture};
 use crate::error::{Result, error, fail};
@@ -38,7 +40,12 @@ struct Hub {
 }
 
 fn read_info(storage: &dyn Storage, key: &str) -> Result<Value> {
-    Ok(read_if_ours(storage, &join(key, INFO), &["\"shape\"", "\"chunk_shape\"", "\"paths\""])?.unwrap_or_default())
+    Ok(read_if_ours(
+        storage,
+        &join(key, INFO),
+        &["\"shape\"", "\"chunk_shape\"", "\"paths\""],
+    )?
+    .unwrap_or_default())
 }
 
 pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
@@ -49,7 +56,9 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<d
     let opened = Hub::new(storage, key, &info).and_then(|array| array.with_extents(&info));
     let mut array = opened.map_err(|error| error.within(storage.address(&join(key, INFO))))?;
     // Hub has none of these keys, and passes over them; `slicefs create` writes them.
-    let group = split(key).and_then(|(group, _)| read_info(&**storage, group).ok()).unwrap_or_default();
+    let group = split(key)
+        .and_then(|(group, _)| read_info(&**storage, group).ok())
+        .unwrap_or_default();
     array.description.pyramid = numbered_levels(&**storage, key, group["multiScale"] == true);
     array.description.is_labels = !group["image-label"].is_null();
     if json::items(&info["axes"]).len() == array.description.axes.len() {
@@ -64,11 +73,16 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<d
 /// directory from which they lead to the most arrays.
 pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Member>>> {
     let info = read_info(storage, key)?;
-    let Some(paths) = info["paths"].as_object() else { return Ok(None) };
+    let Some(paths) = info["paths"].as_object() else {
+        return Ok(None);
+    };
     let (mut root, mut most) = (key, 0);
     for candidate in successors(Some(key), |key| Some(split(key)?.0)) {
         let mut found = 0;
-        for member in paths.values().filter_map(|path| resolve(candidate, path.as_str()?)) {
+        for member in paths
+            .values()
+            .filter_map(|path| resolve(candidate, path.as_str()?))
+        {
             found += usize::from(unless_denied(storage.stat(&join(&member, INFO)))?.is_some());
         }
         if found > most {
@@ -80,7 +94,11 @@ pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Mem
     }
     let member = |(name, path): (&String, &Value)| {
         let key = resolve(root, path.as_str()?)?;
-        Some(Member { name: entry_name(name), outside: !is_within(&key, root), key })
+        Some(Member {
+            name: entry_name(name),
+            outside: !is_within(&key, root),
+            key,
+        })
     };
     Ok((most > 0).then(|| paths.iter().filter_map(member).collect()))
 }
@@ -93,14 +111,17 @@ fn numbered_levels(storage: &dyn Storage, key: &str, is_declared: bool) -> Optio
     let (mut levels, mut finer) = (Vec::new(), None::<Position>);
     loop {
         let level = join(group, &levels.len().to_string());
-        let Some(shape) = read_info(storage, &level).ok().and_then(|info| json::integers(&info["shape"])) else {
+        let Some(shape) = read_info(storage, &level)
+            .ok()
+            .and_then(|info| json::integers(&info["shape"]))
+        else {
             break;
         };
-        let follows = |(len, finer): (&u64, &u64)| [*finer, finer / 2, finer.div_ceil(2)].contains(len);
-        if finer
-            .filter(|_| !is_declared)
-            .is_some_and(|finer| finer == shape || finer.len() != shape.len() || !shape.iter().zip(&finer).all(follows))
-        {
+        let follows =
+            |(len, finer): (&u64, &u64)| [*finer, finer / 2, finer.div_ceil(2)].contains(len);
+        if finer.filter(|_| !is_declared).is_some_and(|finer| {
+            finer == shape || finer.len() != shape.len() || !shape.iter().zip(&finer).all(follows)
+        }) {
             break;
         }
         levels.push(level);
@@ -112,45 +133,91 @@ fn numbered_levels(storage: &dyn Storage, key: &str, is_declared: bool) -> Optio
 impl Hub {
     fn new(storage: &Arc<dyn Storage>, key: &str, info: &Value) -> Result<Self> {
         let spelt: String = field(info, "dtype")?;
-        let (dtype, big_endian) = parse_dtype(&spelt)
-            .ok_or_else(|| error!(Unsupported, "the dtype '{spelt}' is not supported; only numeric arrays are"))?;
-        let grid = Grid::new(&field::<Position>(info, "shape")?, &field::<Position>(info, "chunk_shape")?);
+        let (dtype, big_endian) = parse_dtype(&spelt).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "the dtype '{spelt}' is not supported; only numeric arrays are"
+            )
+        })?;
+        let grid = Grid::new(
+            &field::<Position>(info, "shape")?,
+            &field::<Position>(info, "chunk_shape")?,
+        );
         let name = optional::<String>(info, "compress")?.unwrap_or_else(|| "default".into());
         // Hub's levels run from 0 to 1, and 0.5 is each library's default.
         let effort = optional::<f64>(info, "compresslevel")?.unwrap_or(0.5);
-        let zlib_level = if effort < 0.5 { 12.0 * effort } else { 4.5 + 3.0 * effort };
+        let zlib_level = if effort < 0.5 {
+            12.0 * effort
+        } else {
+            4.5 + 3.0 * effort
+        };
         let codec = match name.as_str() {
             "default" => Codec::Bytes(Compression::None),
-            "gzip" => Codec::Bytes(Compression::Gzip { level: (18.0 * effort).round().min(9.0) as i32 }),
-            "zlib" => Codec::Bytes(Compression::Zlib { level: zlib_level.round() as i32 }),
+            "gzip" => Codec::Bytes(Compression::Gzip {
+                level: (18.0 * effort).round().min(9.0) as i32,
+            }),
+            "zlib" => Codec::Bytes(Compression::Zlib {
+                level: zlib_level.round() as i32,
+            }),
             "lz4" => Codec::Bytes(Compression::Lz4Frame),
             "png" | "jpeg" if dtype != Dtype::U8 || !matches!(grid.cell[..], [.., _, _, 3]) => {
-                fail!(Corrupt, "{name} needs uint8 chunks that end in rows, columns and 3 channels; repair the file")
+                fail!(
+                    Corrupt,
+                    "{name} needs uint8 chunks that end in rows, columns and 3 channels; repair the file"
+                )
             }
             "png" => Codec::Images(ImageFormat::Png),
             "jpeg" => Codec::Images(ImageFormat::Jpeg),
-            _ => fail!(Unsupported, "the codec '{name}' is not supported; convert the array to zlib or lz4"),
+            _ => fail!(
+                Unsupported,
+                "the codec '{name}' is not supported; convert the array to zlib or lz4"
+            ),
         };
         let mut description = Description::new("hub", grid, dtype);
         description.encoding = format!("{name} {}", if big_endian { "big" } else { "little" });
         description.read_only_reason = (name == "jpeg").then(|| picture::LOSSY.into());
-        description.codec = if name == "default" { "raw".into() } else { name };
+        description.codec = if name == "default" {
+            "raw".into()
+        } else {
+            name
+        };
         description.check_limits()?;
-        Ok(Self { storage: storage.clone(), directory: key.to_owned(), description, codec, big_endian, extents: None })
+        Ok(Self {
+            storage: storage.clone(),
+            directory: key.to_owned(),
+            description,
+            codec,
+            big_endian,
+            extents: None,
+        })
     }
 
     fn with_extents(mut self, info: &Value) -> Result<Self> {
-        let Some(path) = optional::<String>(info, "darray")? else { return Ok(self) };
-        let Some(key) = resolve(&self.directory, &path).filter(|key| is_within(key, &self.directory)) else {
-            fail!(Corrupt, "its table of sample shapes '{path}' lies outside the array; repair the file");
+        let Some(path) = optional::<String>(info, "darray")? else {
+            return Ok(self);
         };
-        let table = read_info(&*self.storage, &key).and_then(|info| Self::new(&self.storage, &key, &info));
+        let Some(key) =
+            resolve(&self.directory, &path).filter(|key| is_within(key, &self.directory))
+        else {
+            fail!(
+                Corrupt,
+                "its table of sample shapes '{path}' lies outside the array; repair the file"
+            );
+        };
+        let table =
+            read_info(&*self.storage, &key).and_then(|info| Self::new(&self.storage, &key, &info));
         let table = table.map_err(|error| error.within(join(&path, INFO)))?;
         let shape = self.description.shape();
-        let fits =
-            |(row, samples): (&u64, &[u64])| shape.starts_with(samples) && *row == (shape.len() - samples.len()) as u64;
-        if !table.description.shape().split_last().is_some_and(fits) || !"iu".contains(table.description.dtype.kind()) {
-            fail!(Corrupt, "its table of sample shapes '{path}' does not fit the shape {shape:?}; restore it");
+        let fits = |(row, samples): (&u64, &[u64])| {
+            shape.starts_with(samples) && *row == (shape.len() - samples.len()) as u64
+        };
+        if !table.description.shape().split_last().is_some_and(fits)
+            || !"iu".contains(table.description.dtype.kind())
+        {
+            fail!(
+                Corrupt,
+                "its table of sample shapes '{path}' does not fit the shape {shape:?}; restore it"
+            );
         }
         self.extents = Some(Box::new(table));
         Ok(self)
@@ -171,19 +238,26 @@ impl Hub {
         let mut bytes = vec![0; wanted.count() as usize * dtype.size()];
         let target = Placement::dense(&Selection::of_region(&wanted), dtype.size());
         for chunk in grid.cells_of(&wanted).positions() {
-            let Some(encoded) = self.fetch(&chunk, &[])?.chunks.remove(0)? else { continue };
+            let Some(encoded) = self.fetch(&chunk, &[])?.chunks.remove(0)? else {
+                continue;
+            };
             let mut voxels = vec![0; self.description.chunk_bytes()];
             let decoded = self.decode(&chunk, &encoded, &mut voxels);
-            decoded.map_err(|error| error.within(self.storage.address(&self.object_key(&chunk))))?;
+            decoded
+                .map_err(|error| error.within(self.storage.address(&self.object_key(&chunk))))?;
             Placement::chunk(grid, &chunk, dtype.size()).copy(&voxels, &target, &mut bytes);
         }
-        Ok(bytes.chunks(dtype.size()).map(|mut item| item.get_uint_le(dtype.size())).collect())
+        Ok(bytes
+            .chunks(dtype.size())
+            .map(|mut item| item.get_uint_le(dtype.size()))
+            .collect())
     }
 }
 
 /// `info.json` has NumPy's type strings, and chunks have its names for the little-endian types.
 fn parse_dtype(text: &str) -> Option<(Dtype, bool)> {
-    let (dtype, big_endian) = Dtype::from_type_string(text).or_else(|| Some((Dtype::from_name(text)?, false)))?;
+    let (dtype, big_endian) =
+        Dtype::from_type_string(text).or_else(|| Some((Dtype::from_name(text)?, false)))?;
     Some((dtype, big_endian && dtype.size() > 1))
 }
 
@@ -202,23 +276,41 @@ impl Array for Hub {
 
     fn object_key(&self, object: &[u64]) -> String {
         let region = self.description.grid.region(object);
-        let ranges: Vec<_> =
-            region.start.iter().zip(&region.end).map(|(start, end)| format!("{start}-{end}")).collect();
+        let ranges: Vec<_> = region
+            .start
+            .iter()
+            .zip(&region.end)
+            .map(|(start, end)| format!("{start}-{end}"))
+            .collect();
         join(&self.directory, &format!("chunks/{}", ranges.join("_")))
     }
 
     fn fetch(&self, object: &[u64], _chunks: &[Position]) -> Result<StoredChunks> {
-        let at_most = (self.description.chunk_bytes() * 4 + self.image_count().unwrap_or(0) * 1024 + (1 << 20)) as u64;
-        let fetched = self.storage.get(&self.object_key(object), Part::Whole { at_most })?;
-        let (bytes, version) = fetched.map(|fetched| (fetched.bytes, fetched.stat.version)).unzip();
+        let at_most = (self.description.chunk_bytes() * 4
+            + self.image_count().unwrap_or(0) * 1024
+            + (1 << 20)) as u64;
+        let fetched = self
+            .storage
+            .get(&self.object_key(object), Part::Whole { at_most })?;
+        let (bytes, version) = fetched
+            .map(|fetched| (fetched.bytes, fetched.stat.version))
+            .unzip();
         // To Hub, an empty file is an absent chunk.
-        Ok(StoredChunks { version, chunks: vec![Ok(bytes.filter(|bytes| !bytes.is_empty()))] })
+        Ok(StoredChunks {
+            version,
+            chunks: vec![Ok(bytes.filter(|bytes| !bytes.is_empty()))],
+        })
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
         listing::objects(self, &join(&self.directory, "chunks"), |name| {
             let starts = listing::numbers(name).step_by(2);
-            Some(starts.zip(&self.description.grid.cell).map(|(start, len)| start / len).collect())
+            Some(
+                starts
+                    .zip(&self.description.grid.cell)
+                    .map(|(start, len)| start / len)
+                    .collect(),
+            )
         })
     }
 
@@ -226,11 +318,20 @@ impl Array for Hub {
         let Description { grid, dtype, .. } = &self.description;
         let chunk = pickle::parse(encoded, self.image_count())?;
         let spelt = String::from_utf8_lossy(&chunk.dtype[..chunk.dtype.len().min(32)]);
-        let Some((_, big_endian)) = parse_dtype(&spelt).filter(|(stored, _)| stored == dtype) else {
-            fail!(Corrupt, "it holds '{spelt}' where {dtype} is expected; restore it or overwrite all of it");
+        let Some((_, big_endian)) = parse_dtype(&spelt).filter(|(stored, _)| stored == dtype)
+        else {
+            fail!(
+                Corrupt,
+                "it holds '{spelt}' where {dtype} is expected; restore it or overwrite all of it"
+            );
         };
         if chunk.shape != grid.cell || chunk.payloads.len() != self.image_count().unwrap_or(1) {
-            fail!(Corrupt, "it holds {:?} where {:?} is expected; restore it", chunk.shape, grid.cell);
+            fail!(
+                Corrupt,
+                "it holds {:?} where {:?} is expected; restore it",
+                chunk.shape,
+                grid.cell
+            );
         }
         let piece = voxels.len() / chunk.payloads.len();
         for (payload, out) in chunk.payloads.iter().zip(voxels.chunks_mut(piece)) {
@@ -257,27 +358,40 @@ impl Array for Hub {
             Codec::Bytes(compression) => vec![compression.compress(&voxels)?.into()],
             Codec::Images(ImageFormat::Png) => {
                 let images = voxels.chunks(voxels.len() / self.image_count().unwrap_or(1));
-                let encode = |image| picture::encode_png(image, grid.cell[grid.cell.len() - 2], 3, 1).map(Cow::from);
+                let encode = |image| {
+                    picture::encode_png(image, grid.cell[grid.cell.len() - 2], 3, 1).map(Cow::from)
+                };
                 images.map(encode).collect::<Result<_>>()?
             }
             Codec::Images(_) => fail!(ReadOnly, "{}", picture::LOSSY),
         };
         let payloads = payloads.iter().map(AsRef::as_ref).collect();
-        let chunk = pickle::Chunk { shape: grid.cell.clone(), dtype: spelt.as_bytes(), payloads };
+        let chunk = pickle::Chunk {
+            shape: grid.cell.clone(),
+            dtype: spelt.as_bytes(),
+            payloads,
+        };
         Ok(pickle::write(&chunk, self.image_count().is_some()).into())
     }
 
     fn sample_rank(&self) -> Option<usize> {
-        self.extents.as_ref().map(|table| table.description.shape().len() - 1)
+        self.extents
+            .as_ref()
+            .map(|table| table.description.shape().len() - 1)
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
         let most = &self.description.shape()[sample.len()..];
-        let Some(table) = &self.extents else { return Ok(most.into()) };
+        let Some(table) = &self.extents else {
+            return Ok(most.into());
+        };
         let shape = table.row(sample)?;
         if shape.iter().zip(most).any(|(len, most)| len > most) {
             let address = self.storage.address(&table.directory);
-            fail!(Corrupt, "{address}: sample {sample:?} has the shape {shape:?}, beyond {most:?}; restore this table");
+            fail!(
+                Corrupt,
+                "{address}: sample {sample:?} has the shape {shape:?}, beyond {most:?}; restore this table"
+            );
         }
         Ok(shape)
     }

@@ -13,7 +13,15 @@ pub(crate) fn read(storage: &dyn Storage, key: &str) -> Result<Option<Value>> {
 
 /// For a caller that will replace the document.
 pub(crate) fn read_versioned(storage: &dyn Storage, key: &str) -> Result<Option<(Value, Version)>> {
-    let Some(fetched) = storage.get(key, Part::Whole { at_most: MAX_METADATA_BYTES })? else { return Ok(None) };
+    let Some(fetched) = storage.get(
+        key,
+        Part::Whole {
+            at_most: MAX_METADATA_BYTES,
+        },
+    )?
+    else {
+        return Ok(None);
+    };
     let document = parse(&fetched.bytes).map_err(|error| error.within(storage.address(key)))?;
     Ok(Some((document, fetched.stat.version)))
 }
@@ -31,20 +39,29 @@ pub(crate) fn parse(text: &[u8]) -> Result<Value> {
             b'\\' if in_string => len = rest.len().min(2),
             b',' | b'[' | b'{' if !in_string => values += 1,
             b'N' | b'I' | b'-' if !in_string => {
-                if let Some(word) = ["NaN", "Infinity", "-Infinity"].iter().find(|it| rest.starts_with(it.as_bytes())) {
+                if let Some(word) = ["NaN", "Infinity", "-Infinity"]
+                    .iter()
+                    .find(|it| rest.starts_with(it.as_bytes()))
+                {
                     (len, quote) = (word.len(), b"\"");
                 }
             }
             _ => {}
         }
-        [quote, &rest[..len], quote].into_iter().for_each(|piece| strict.extend_from_slice(piece));
+        [quote, &rest[..len], quote]
+            .into_iter()
+            .for_each(|piece| strict.extend_from_slice(piece));
         rest = &rest[len..];
         // A parsed value takes some forty times the two bytes that it can be written in.
         if values > MAX_METADATA_VALUES {
-            fail!(Unsupported, "it is over the limit of {MAX_METADATA_VALUES} values in one metadata document");
+            fail!(
+                Unsupported,
+                "it is over the limit of {MAX_METADATA_VALUES} values in one metadata document"
+            );
         }
     }
-    serde_json::from_slice(&strict).map_err(|cause| error!(Corrupt, "not valid JSON ({cause}); repair or restore it"))
+    serde_json::from_slice(&strict)
+        .map_err(|cause| error!(Corrupt, "not valid JSON ({cause}); repair or restore it"))
 }
 
 /// A list of whole numbers, such as a shape.
@@ -72,8 +89,13 @@ mod tests {
 
     #[test]
     fn bare_words_are_quoted_only_outside_strings() {
-        let parsed = parse("\u{feff}{\"a\\\"NaN\": [NaN, -Infinity, -1],\r\n\"b\": \"Infinity\\\\\"}".as_bytes());
-        assert_eq!(parsed.unwrap(), serde_json::json!({"a\"NaN": ["NaN", "-Infinity", -1], "b": "Infinity\\"}));
+        let parsed = parse(
+            "\u{feff}{\"a\\\"NaN\": [NaN, -Infinity, -1],\r\n\"b\": \"Infinity\\\\\"}".as_bytes(),
+        );
+        assert_eq!(
+            parsed.unwrap(),
+            serde_json::json!({"a\"NaN": ["NaN", "-Infinity", -1], "b": "Infinity\\"})
+        );
         assert!(parse(b"\"\\").is_err());
     }
 }

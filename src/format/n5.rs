@@ -31,10 +31,13 @@ struct N5 {
 pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
     let document = join(key, ATTRIBUTES);
     let attributes = json::read(&**storage, &document)?.unwrap_or_default();
-    if attributes["dataType"].is_null() || (attributes["dimensions"].is_null() && attributes["blockSize"].is_null()) {
+    if attributes["dataType"].is_null()
+        || (attributes["dimensions"].is_null() && attributes["blockSize"].is_null())
+    {
         return Ok(None);
     }
-    let mut array = N5::new(storage, key, &attributes).map_err(|error| error.within(storage.address(&document)))?;
+    let mut array = N5::new(storage, key, &attributes)
+        .map_err(|error| error.within(storage.address(&document)))?;
     calibration::apply(&**storage, key, &attributes, &mut array.description)?;
     Ok(Some(Arc::new(array)))
 }
@@ -45,14 +48,26 @@ fn parse_compression(attributes: &Value, dtype: Dtype) -> Result<Compression> {
         Some(name) if settings.is_null() => name,
         _ => field(settings, "type").map_err(|error| error.within("compression"))?,
     };
-    let number = |name, default: i32| optional(settings, name).map(|given| given.unwrap_or(default));
+    let number =
+        |name, default: i32| optional(settings, name).map(|given| given.unwrap_or(default));
     Ok(match name.to_lowercase().as_str() {
         "raw" => Compression::None,
-        "gzip" if settings["useZlib"] == true => Compression::Zlib { level: number("level", -1)? },
-        "gzip" => Compression::Gzip { level: number("level", -1)? },
-        "bzip2" => Compression::Bzip2 { level: number("blockSize", 9)? },
-        "xz" => Compression::Xz { preset: number("preset", 6)? },
-        "zstd" => Compression::Zstd { level: number("level", 3)?, checksum: false },
+        "gzip" if settings["useZlib"] == true => Compression::Zlib {
+            level: number("level", -1)?,
+        },
+        "gzip" => Compression::Gzip {
+            level: number("level", -1)?,
+        },
+        "bzip2" => Compression::Bzip2 {
+            level: number("blockSize", 9)?,
+        },
+        "xz" => Compression::Xz {
+            preset: number("preset", 6)?,
+        },
+        "zstd" => Compression::Zstd {
+            level: number("level", 3)?,
+            checksum: false,
+        },
         "lz4" => Compression::Lz4Block,
         "blosc" => Compression::Blosc {
             cname: optional(settings, "cname")?.unwrap_or_else(|| "blosclz".into()),
@@ -65,21 +80,32 @@ fn parse_compression(attributes: &Value, dtype: Dtype) -> Result<Compression> {
             typesize: dtype.size(),
             blocksize: optional(settings, "blocksize")?.unwrap_or(0),
         },
-        _ => fail!(Unsupported, "the compression '{name}' is not supported; convert the dataset to gzip or zstd"),
+        _ => fail!(
+            Unsupported,
+            "the compression '{name}' is not supported; convert the dataset to gzip or zstd"
+        ),
     })
 }
 
 impl N5 {
     fn new(storage: &Arc<dyn Storage>, key: &str, attributes: &Value) -> Result<Self> {
         if attributes["isLabelMultiset"] == true {
-            fail!(Unsupported, "label multisets are not supported; export them as plain labels");
+            fail!(
+                Unsupported,
+                "label multisets are not supported; export them as plain labels"
+            );
         }
-        let reversed =
-            |name| field(attributes, name).map(|list: Position| list.into_iter().rev().collect::<Position>());
+        let reversed = |name| {
+            field(attributes, name)
+                .map(|list: Position| list.into_iter().rev().collect::<Position>())
+        };
         let dtype = plain_dtype(&field::<String>(attributes, "dataType")?)?;
         let compression = parse_compression(attributes, dtype)?;
-        let mut description =
-            Description::new("n5", Grid::new(&reversed("dimensions")?, &reversed("blockSize")?), dtype);
+        let mut description = Description::new(
+            "n5",
+            Grid::new(&reversed("dimensions")?, &reversed("blockSize")?),
+            dtype,
+        );
         description.codec = compression.to_string();
         description.encoding = compression.to_string();
         description.check_limits()?;
@@ -96,16 +122,37 @@ impl N5 {
     /// The shape that a block's header gives, and the rest of the block.
     fn parse_header<'a>(&self, mut block: &'a [u8]) -> Result<(Position, &'a [u8])> {
         let cell = &self.description.grid.cell;
-        let short = |_| error!(Corrupt, "its header is cut short; restore it or overwrite all of it");
-        let (mode, rank) = (block.try_get_u16().map_err(short)?, block.try_get_u16().map_err(short)?);
+        let short = |_| {
+            error!(
+                Corrupt,
+                "its header is cut short; restore it or overwrite all of it"
+            )
+        };
+        let (mode, rank) = (
+            block.try_get_u16().map_err(short)?,
+            block.try_get_u16().map_err(short)?,
+        );
         if mode != 0 || usize::from(rank) != cell.len() {
-            fail!(Corrupt, "its header gives mode {mode} and rank {rank}, not 0 and {}; restore it", cell.len());
+            fail!(
+                Corrupt,
+                "its header gives mode {mode} and rank {rank}, not 0 and {}; restore it",
+                cell.len()
+            );
         }
-        let mut shape =
-            (0..rank).map(|_| block.try_get_u32().map(u64::from)).collect::<Result<Position, _>>().map_err(short)?;
+        let mut shape = (0..rank)
+            .map(|_| block.try_get_u32().map(u64::from))
+            .collect::<Result<Position, _>>()
+            .map_err(short)?;
         shape.reverse();
-        if shape.iter().zip(cell).any(|(len, most)| *len == 0 || len > most) {
-            fail!(Corrupt, "its header gives the shape {shape:?}, but blocks are {cell:?}; restore it");
+        if shape
+            .iter()
+            .zip(cell)
+            .any(|(len, most)| *len == 0 || len > most)
+        {
+            fail!(
+                Corrupt,
+                "its header gives the shape {shape:?}, but blocks are {cell:?}; restore it"
+            );
         }
         Ok((shape, block))
     }
@@ -115,7 +162,9 @@ impl N5 {
     fn writes_java_lz4(&self) -> bool {
         *self.writes_java_lz4.get_or_init(|| {
             let start = self.start_of_any_block(&self.directory, self.description.shape().len());
-            let payload = start.as_ref().and_then(|start| Some(self.parse_header(start).ok()?.1));
+            let payload = start
+                .as_ref()
+                .and_then(|start| Some(self.parse_header(start).ok()?.1));
             payload.map_or(self.lz4_block_size >= 64, lz4::is_stream)
         })
     }
@@ -124,7 +173,12 @@ impl N5 {
         if depth == 0 {
             return Some(self.storage.get(key, Part::Range(0..256)).ok()??.bytes);
         }
-        let mut numbered = self.storage.list(key).ok()?.into_iter().filter(|entry| entry.name.parse::<u64>().is_ok());
+        let mut numbered = self
+            .storage
+            .list(key)
+            .ok()?
+            .into_iter()
+            .filter(|entry| entry.name.parse::<u64>().is_ok());
         numbered.find_map(|entry| self.start_of_any_block(&join(key, &entry.name), depth - 1))
     }
 }
@@ -143,12 +197,19 @@ impl Array for N5 {
     }
 
     fn object_key(&self, object: &[u64]) -> String {
-        let path = object.iter().rev().map(u64::to_string).collect::<Vec<_>>().join("/");
+        let path = object
+            .iter()
+            .rev()
+            .map(u64::to_string)
+            .collect::<Vec<_>>()
+            .join("/");
         join(&self.directory, if path.is_empty() { "0" } else { &path })
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(self, &self.directory, |path| Some(listing::numbers(path).rev().collect()))
+        listing::objects(self, &self.directory, |path| {
+            Some(listing::numbers(path).rev().collect())
+        })
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -156,7 +217,9 @@ impl Array for N5 {
         let (shape, payload) = self.parse_header(encoded)?;
         packing::decode_clipped(&shape, &grid.cell, dtype.size(), voxels, |out| {
             match self.compression {
-                Compression::Lz4Block if lz4::is_stream(payload) => lz4::decompress_into(payload, out)?,
+                Compression::Lz4Block if lz4::is_stream(payload) => {
+                    lz4::decompress_into(payload, out)?
+                }
                 _ => self.compression.decompress_into(payload, out)?,
             }
             dtype.swap_bytes(out);
@@ -172,10 +235,17 @@ impl Array for N5 {
             dtype.swap_bytes(values.to_mut());
         }
         let mut block = vec![0, 0, 0, shape.len() as u8];
-        block.extend(shape.iter().rev().flat_map(|len| (*len as u32).to_be_bytes()));
+        block.extend(
+            shape
+                .iter()
+                .rev()
+                .flat_map(|len| (*len as u32).to_be_bytes()),
+        );
         match self.compression {
             Compression::None => block.extend_from_slice(&values),
-            Compression::Lz4Block if self.writes_java_lz4() => lz4::compress(&values, self.lz4_block_size, &mut block),
+            Compression::Lz4Block if self.writes_java_lz4() => {
+                lz4::compress(&values, self.lz4_block_size, &mut block)
+            }
             _ => block.extend(self.compression.compress(&values)?),
         }
         Ok(block.into())

@@ -32,7 +32,12 @@ pub(super) fn decode_clipped(
 }
 
 /// The corner of shape `stored` of `voxels`, which has shape `cell`.
-pub(super) fn clip<'a>(stored: &[u64], cell: &[u64], item_size: usize, voxels: &'a [u8]) -> Cow<'a, [u8]> {
+pub(super) fn clip<'a>(
+    stored: &[u64],
+    cell: &[u64],
+    item_size: usize,
+    voxels: &'a [u8],
+) -> Cow<'a, [u8]> {
     let len = stored.iter().product::<u64>() as usize * item_size;
     if stored.get(1..) == cell.get(1..) || len == 0 {
         return voxels[..len].into();
@@ -63,7 +68,12 @@ pub(super) fn interleave(channels: usize, item_size: usize, planar: &[u8]) -> Co
         return planar.into();
     }
     let mut interleaved = vec![0; planar.len()];
-    transpose(planar, planar.len() / item_size / channels, item_size, &mut interleaved);
+    transpose(
+        planar,
+        planar.len() / item_size / channels,
+        item_size,
+        &mut interleaved,
+    );
     interleaved.into()
 }
 
@@ -71,7 +81,9 @@ fn transpose(matrix: &[u8], columns: usize, item_size: usize, out: &mut [u8]) {
     fn items<const N: usize>(matrix: &[u8], columns: usize, out: &mut [u8]) {
         let (matrix, out) = (matrix.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
         for (column, line) in out.chunks_exact_mut(matrix.len() / columns).enumerate() {
-            line.iter_mut().zip(matrix.chunks_exact(columns)).for_each(|(item, row)| *item = row[column]);
+            line.iter_mut()
+                .zip(matrix.chunks_exact(columns))
+                .for_each(|(item, row)| *item = row[column]);
         }
     }
     match item_size {
@@ -87,7 +99,12 @@ fn transpose(matrix: &[u8], columns: usize, item_size: usize, out: &mut [u8]) {
 pub(super) fn morton(position: &[u64], bits: &[u32]) -> u64 {
     let (mut code, mut used) = (0, 0);
     for bit in 0..bits.iter().copied().max().unwrap_or(0) {
-        for (coordinate, _) in position.iter().rev().zip(bits.iter().rev()).filter(|(_, bits)| bit < **bits) {
+        for (coordinate, _) in position
+            .iter()
+            .rev()
+            .zip(bits.iter().rev())
+            .filter(|(_, bits)| bit < **bits)
+        {
             code |= (coordinate >> bit & 1) << used;
             used += 1;
         }

@@ -7,8 +7,7 @@ use image::{ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageRea
 
 use crate::error::{Result, error, fail};
 
-pub(super) const LOSSY: &str =
-    "JPEG loses data at every write; to edit it, mount it and import its volume.tif into a new store";
+pub(super) const LOSSY: &str = "JPEG loses data at every write; to edit it, mount it and import its volume.tif into a new store";
 
 /// Decodes an image of any shape whose pixels fill `out` exactly. Samples are interleaved.
 pub(super) fn decode(
@@ -18,22 +17,46 @@ pub(super) fn decode(
     item_size: usize,
     out: &mut [u8],
 ) -> Result<()> {
-    let damaged = |cause| error!(Corrupt, "damaged image ({cause}); restore it or overwrite all of it");
+    let damaged = |cause| {
+        error!(
+            Corrupt,
+            "damaged image ({cause}); restore it or overwrite all of it"
+        )
+    };
     // The decoder would paint the missing rows grey.
-    if format == ImageFormat::Jpeg && !file.rsplit(|byte| *byte == 0xD9).skip(1).any(|run| run.ends_with(&[0xFF])) {
+    if format == ImageFormat::Jpeg
+        && !file
+            .rsplit(|byte| *byte == 0xD9)
+            .skip(1)
+            .any(|run| run.ends_with(&[0xFF]))
+    {
         fail!(Corrupt, "its JPEG image is cut short; restore it");
     }
-    let decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;
+    let decoder = ImageReader::with_format(Cursor::new(file), format)
+        .into_decoder()
+        .map_err(damaged)?;
     let color = decoder.color_type();
-    let found = (color.channel_count().into(), color.bytes_per_pixel().into(), decoder.total_bytes());
+    let found = (
+        color.channel_count().into(),
+        color.bytes_per_pixel().into(),
+        decoder.total_bytes(),
+    );
     if found != (channels, channels * item_size, out.len() as u64) {
         let (width, height) = decoder.dimensions();
-        fail!(Corrupt, "its {width} x {height} {color:?} image does not fit the chunk; restore it");
+        fail!(
+            Corrupt,
+            "its {width} x {height} {color:?} image does not fit the chunk; restore it"
+        );
     }
     decoder.read_image(out).map_err(damaged)
 }
 
-pub(super) fn encode_png(pixels: &[u8], width: u64, channels: usize, item_size: usize) -> Result<Vec<u8>> {
+pub(super) fn encode_png(
+    pixels: &[u8],
+    width: u64,
+    channels: usize,
+    item_size: usize,
+) -> Result<Vec<u8>> {
     use ExtendedColorType::*;
     let color = [[L8, La8, Rgb8, Rgba8], [L16, La16, Rgb16, Rgba16]][item_size - 1][channels - 1];
     let height = pixels.len() / (width as usize * channels * item_size);

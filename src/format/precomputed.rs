@@ -15,7 +15,9 @@ use smallvec::smallvec;
 
 use super::compression::Compression;
 use super::metadata::{self, entry_name, field, is_within, optional, plain_dtype, resolve, split};
-use super::{Array, ChangedChunks, Description, Located, StoredChunks, json, listing, packing, picture};
+use super::{
+    Array, ChangedChunks, Description, Located, StoredChunks, json, listing, packing, picture,
+};
 use crate::error::{IoContext, Result, error, fail};
 use crate::index::{Dtype, Grid, Position, element_count};
 use crate::limits::MAX_CHUNK_BYTES;
@@ -50,7 +52,12 @@ struct Precomputed {
 }
 
 fn read_info(storage: &dyn Storage, key: &str) -> Result<Value> {
-    let marks = ["\"scales\"", "\"data_type\"", "\"num_channels\"", "neuroglancer"];
+    let marks = [
+        "\"scales\"",
+        "\"data_type\"",
+        "\"num_channels\"",
+        "neuroglancer",
+    ];
     Ok(metadata::read_if_ours(storage, &join(key, INFO), &marks)?.unwrap_or_default())
 }
 
@@ -64,25 +71,47 @@ pub(super) fn resolution(scale: &Value) -> Option<Vec<f64>> {
 
 /// The names of the scales, if `key` is a volume.
 pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<String>>> {
-    Ok(read_info(storage, key)?["scales"].as_array().map(|scales| scales.iter().filter_map(name_of).collect()))
+    Ok(read_info(storage, key)?["scales"]
+        .as_array()
+        .map(|scales| scales.iter().filter_map(name_of).collect()))
 }
 
 /// Opens the scale that the `info` above `key` names.
 pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
-    let Some((volume, name)) = split(key) else { return Ok(None) };
-    let info = metadata::unless_denied(read_info(&**storage, volume).map(Some))?.unwrap_or_default();
+    let Some((volume, name)) = split(key) else {
+        return Ok(None);
+    };
+    let info =
+        metadata::unless_denied(read_info(&**storage, volume).map(Some))?.unwrap_or_default();
     let mut scales: Vec<_> = json::items(&info["scales"]).iter().collect();
-    let Some(scale) = scales.iter().find(|scale| name_of(scale).as_deref() == Some(name)) else { return Ok(None) };
+    let Some(scale) = scales
+        .iter()
+        .find(|scale| name_of(scale).as_deref() == Some(name))
+    else {
+        return Ok(None);
+    };
     let opened = Precomputed::new(storage, volume, key, &info, scale);
-    let mut array =
-        opened.map_err(|error| error.within(format_args!("{}, scale {name}", storage.address(&join(volume, INFO)))))?;
+    let mut array = opened.map_err(|error| {
+        error.within(format_args!(
+            "{}, scale {name}",
+            storage.address(&join(volume, INFO))
+        ))
+    })?;
 
     // A scale without a resolution must not pass for the finest.
     if scales.iter().all(|scale| resolution(scale).is_some()) {
-        let voxel_volume = |scale: &Value| resolution(scale).unwrap_or_default().iter().product::<f64>();
+        let voxel_volume = |scale: &Value| {
+            resolution(scale)
+                .unwrap_or_default()
+                .iter()
+                .product::<f64>()
+        };
         scales.sort_by(|a, b| voxel_volume(a).total_cmp(&voxel_volume(b)));
     }
-    let levels = scales.into_iter().filter_map(name_of).map(|name| join(volume, &name));
+    let levels = scales
+        .into_iter()
+        .filter_map(name_of)
+        .map(|name| join(volume, &name));
     array.description.pyramid = metadata::pyramid(levels.collect(), key);
     Ok(Some(Arc::new(array)))
 }
@@ -94,77 +123,137 @@ fn parse_encoding(name: &str, scale: &Value, dtype: Dtype, channels: u64) -> Res
         ("png", Dtype::U8 | Dtype::U16, 1..=4) => Encoding::Image(ImageFormat::Png),
         ("compressed_segmentation", Dtype::U32 | Dtype::U64, _) => {
             let [x, y, z] = field(scale, "compressed_segmentation_block_size")?;
-            if element_count(&[x, y, z]).is_none_or(|count| count == 0 || count > MAX_CHUNK_BYTES / 8) {
-                fail!(Corrupt, "its segmentation blocks of {:?} are empty or too large; repair the file", [x, y, z]);
+            if element_count(&[x, y, z])
+                .is_none_or(|count| count == 0 || count > MAX_CHUNK_BYTES / 8)
+            {
+                fail!(
+                    Corrupt,
+                    "its segmentation blocks of {:?} are empty or too large; repair the file",
+                    [x, y, z]
+                );
             }
             Encoding::Segmentation([z, y, x])
         }
-        _ => fail!(Unsupported, "the encoding '{name}' is not supported for {channels} x {dtype}; convert it to raw"),
+        _ => fail!(
+            Unsupported,
+            "the encoding '{name}' is not supported for {channels} x {dtype}; convert it to raw"
+        ),
     })
 }
 
 /// How a chunk file with this name is compressed.
 fn file_compression(key: &str) -> Result<Compression> {
-    Ok(match SUFFIXES.iter().rfind(|suffix| key.ends_with(**suffix)) {
-        Some(&".gz") => Compression::Gzip { level: 6 },
-        Some(&".zstd" | &".zst") => Compression::Zstd { level: 3, checksum: false },
-        Some(&".xz") => Compression::Xz { preset: 6 },
-        Some(&".bz2") => Compression::Bzip2 { level: 9 },
-        Some(&".br") => fail!(Io, "Brotli (.br) chunks are not supported; recompress them with gzip"),
-        _ => Compression::None,
-    })
+    Ok(
+        match SUFFIXES.iter().rfind(|suffix| key.ends_with(**suffix)) {
+            Some(&".gz") => Compression::Gzip { level: 6 },
+            Some(&".zstd" | &".zst") => Compression::Zstd {
+                level: 3,
+                checksum: false,
+            },
+            Some(&".xz") => Compression::Xz { preset: 6 },
+            Some(&".bz2") => Compression::Bzip2 { level: 9 },
+            Some(&".br") => fail!(
+                Io,
+                "Brotli (.br) chunks are not supported; recompress them with gzip"
+            ),
+            _ => Compression::None,
+        },
+    )
 }
 
 impl Precomputed {
-    fn new(storage: &Arc<dyn Storage>, volume: &str, key: &str, info: &Value, scale: &Value) -> Result<Self> {
+    fn new(
+        storage: &Arc<dyn Storage>,
+        volume: &str,
+        key: &str,
+        info: &Value,
+        scale: &Value,
+    ) -> Result<Self> {
         let dtype = plain_dtype(&field::<String>(info, "data_type")?)?;
         let channels: u64 = field(info, "num_channels")?;
         let chunk_sizes: Vec<[u64; 3]> = field(scale, "chunk_sizes")?;
-        let cell = chunk_sizes.first().ok_or_else(|| error!(Corrupt, "\"chunk_sizes\" is empty; repair the file"))?;
-        let shown = |&[x, y, z]: &[u64; 3]| Position::from(&[channels, z, y, x][usize::from(channels == 1)..]);
-        let mut description =
-            Description::new("precomputed", Grid::new(&shown(&field(scale, "size")?), &shown(cell)), dtype);
+        let cell = chunk_sizes
+            .first()
+            .ok_or_else(|| error!(Corrupt, "\"chunk_sizes\" is empty; repair the file"))?;
+        let shown = |&[x, y, z]: &[u64; 3]| {
+            Position::from(&[channels, z, y, x][usize::from(channels == 1)..])
+        };
+        let mut description = Description::new(
+            "precomputed",
+            Grid::new(&shown(&field(scale, "size")?), &shown(cell)),
+            dtype,
+        );
         description.check_limits()?;
 
         let offset: [i64; 3] = optional(scale, "voxel_offset")?.unwrap_or_default();
         let steps = description.voxel_size(&scale["resolution"], "resolution", 3..=3);
-        for (number, (axis, len)) in description.axes.iter_mut().zip(&description.grid.shape).rev().take(3).enumerate()
+        for (number, (axis, len)) in description
+            .axes
+            .iter_mut()
+            .zip(&description.grid.shape)
+            .rev()
+            .take(3)
+            .enumerate()
         {
             if offset[number].checked_add_unsigned(*len).is_none() {
-                fail!(Corrupt, "its voxel_offset {offset:?} is too large; repair the file");
+                fail!(
+                    Corrupt,
+                    "its voxel_offset {offset:?} is too large; repair the file"
+                );
             }
             axis.voxel_offset = offset[number];
-            axis.scale =
-                steps.as_ref().and_then(|steps| metadata::corner_scale(steps[number], axis.voxel_offset, "nm"));
+            axis.scale = steps
+                .as_ref()
+                .and_then(|steps| metadata::corner_scale(steps[number], axis.voxel_offset, "nm"));
         }
-        description.is_labels = info["type"].as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("segmentation"));
+        description.is_labels = info["type"]
+            .as_str()
+            .is_some_and(|kind| kind.eq_ignore_ascii_case("segmentation"));
 
         description.codec = field::<String>(scale, "encoding")?.to_lowercase();
         let encoding = parse_encoding(&description.codec, scale, dtype, channels)?;
-        let (mut most_chunk_bytes, mut block_size) = (description.chunk_bytes() as u64 * 4 + (1 << 20), [0; 3]);
+        let (mut most_chunk_bytes, mut block_size) =
+            (description.chunk_bytes() as u64 * 4 + (1 << 20), [0; 3]);
         if let Encoding::Segmentation(size) = encoding {
             let words = Blocks(Grid::new(&[cell[2], cell[1], cell[0]], &size)).most_words();
-            (most_chunk_bytes, block_size) =
-                (most_chunk_bytes + words.saturating_mul(4 * channels).min(64 << 20), size);
+            (most_chunk_bytes, block_size) = (
+                most_chunk_bytes + words.saturating_mul(4 * channels).min(64 << 20),
+                size,
+            );
         }
         let sharding = match &scale["sharding"] {
             Value::Null => None,
-            settings => Some(Sharding::parse(settings, description.grid.cells(), most_chunk_bytes)?),
+            settings => Some(Sharding::parse(
+                settings,
+                description.grid.cells(),
+                most_chunk_bytes,
+            )?),
         };
 
         let path: String = field(scale, "key")?;
-        let chunk_directory = resolve(volume, &path)
-            .ok_or_else(|| error!(Unsupported, "its key '{path}' cannot be followed; make it a relative path"))?;
+        let chunk_directory = resolve(volume, &path).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "its key '{path}' cannot be followed; make it a relative path"
+            )
+        })?;
         let sharded = sharding.as_ref().map(Sharding::fingerprint);
-        description.encoding = serde_json::json!([description.codec, path, offset, block_size, sharded]).to_string();
+        description.encoding =
+            serde_json::json!([description.codec, path, offset, block_size, sharded]).to_string();
         if let Some(sharding) = &sharding {
             description.chunks_per_object = None;
-            description.codec += if sharding.data_compression == Compression::None { "" } else { "+gzip" };
+            description.codec += if sharding.data_compression == Compression::None {
+                ""
+            } else {
+                "+gzip"
+            };
         }
         description.read_only_reason = if matches!(encoding, Encoding::Image(ImageFormat::Jpeg)) {
             Some(picture::LOSSY.into())
         } else if !is_within(&chunk_directory, volume) {
-            Some(format!("its key '{path}' leads outside the store; mount the store that holds it to write"))
+            Some(format!(
+                "its key '{path}' leads outside the store; mount the store that holds it to write"
+            ))
         } else {
             let reason = "it has a copy for each of several chunk_sizes, which a write would leave different; keep one";
             (chunk_sizes.len() > 1).then(|| reason.into())
@@ -184,10 +273,18 @@ impl Precomputed {
     }
 
     /// Tries each name that an unsharded chunk may have.
-    fn find<T>(&self, chunk: &[u64], look: impl Fn(&str) -> Result<Option<T>>) -> Result<Option<(String, T)>> {
+    fn find<T>(
+        &self,
+        chunk: &[u64],
+        look: impl Fn(&str) -> Result<Option<T>>,
+    ) -> Result<Option<(String, T)>> {
         let bare = self.object_key(chunk);
         // A remote scale that is known to use the usual names is spared five requests per absent chunk.
-        let count = if self.storage.is_remote() && self.has_usual_suffix.load(Relaxed) { 2 } else { SUFFIXES.len() };
+        let count = if self.storage.is_remote() && self.has_usual_suffix.load(Relaxed) {
+            2
+        } else {
+            SUFFIXES.len()
+        };
         for (number, suffix) in SUFFIXES[..count].iter().enumerate() {
             let key = format!("{bare}{suffix}");
             if let Some(found) = look(&key)? {
@@ -207,11 +304,18 @@ impl Precomputed {
         }
         // In a bucket, cloud-volume uses bare names.
         let cells = self.description.grid.cells();
-        let count = if self.storage.is_remote() { 0 } else { cells.count() };
+        let count = if self.storage.is_remote() {
+            0
+        } else {
+            cells.count()
+        };
         let mut suffix = "";
         for number in (0..count).step_by((count / SAMPLE) as usize | 1) {
             if let Some((key, _)) = self.find(&cells.nth(number), |key| self.storage.stat(key))? {
-                suffix = SUFFIXES[1..SUFFIXES.len() - 1].iter().find(|suffix| key.ends_with(**suffix)).unwrap_or(&"");
+                suffix = SUFFIXES[1..SUFFIXES.len() - 1]
+                    .iter()
+                    .find(|suffix| key.ends_with(**suffix))
+                    .unwrap_or(&"");
                 break;
             }
         }
@@ -219,7 +323,10 @@ impl Precomputed {
     }
 
     fn data_compression(&self) -> Option<&Compression> {
-        self.sharding.as_ref().map(|sharding| &sharding.data_compression).filter(|it| **it != Compression::None)
+        self.sharding
+            .as_ref()
+            .map(|sharding| &sharding.data_compression)
+            .filter(|it| **it != Compression::None)
     }
 }
 
@@ -237,7 +344,10 @@ impl Array for Precomputed {
     }
 
     fn object_of(&self, chunk: &[u64]) -> Position {
-        self.sharding.as_ref().map_or_else(|| chunk.into(), |sharding| smallvec![sharding.place(chunk).0])
+        self.sharding.as_ref().map_or_else(
+            || chunk.into(),
+            |sharding| smallvec![sharding.place(chunk).0],
+        )
     }
 
     fn object_key(&self, object: &[u64]) -> String {
@@ -245,21 +355,38 @@ impl Array for Precomputed {
             return join(&self.chunk_directory, &sharding.file_name(object[0]));
         }
         let region = self.description.grid.region(object);
-        let ranges = self.description.axes.iter().enumerate().rev().take(3).map(|(number, axis)| {
-            let [start, end] = [region.start[number], region.end[number]].map(|at| axis.voxel_offset + at as i64);
-            format!("{start}-{end}")
-        });
+        let ranges =
+            self.description
+                .axes
+                .iter()
+                .enumerate()
+                .rev()
+                .take(3)
+                .map(|(number, axis)| {
+                    let [start, end] = [region.start[number], region.end[number]]
+                        .map(|at| axis.voxel_offset + at as i64);
+                    format!("{start}-{end}")
+                });
         join(&self.chunk_directory, &ranges.collect::<Vec<_>>().join("_"))
     }
 
     fn locate(&self, object: &[u64]) -> Result<Located> {
         let key = self.object_key(object);
         if self.sharding.is_some() {
-            return Ok(Located { version: self.storage.version(&key)?, key });
+            return Ok(Located {
+                version: self.storage.version(&key)?,
+                key,
+            });
         }
         Ok(match self.find(object, |key| self.storage.version(key))? {
-            Some((key, version)) => Located { key, version: Some(version) },
-            None => Located { key: key + self.new_suffix()?, version: None },
+            Some((key, version)) => Located {
+                key,
+                version: Some(version),
+            },
+            None => Located {
+                key: key + self.new_suffix()?,
+                version: None,
+            },
         })
     }
 
@@ -268,20 +395,38 @@ impl Array for Precomputed {
             return sharding.fetch(&*self.storage, &self.object_key(object), chunks);
         }
         let at_most = self.most_chunk_bytes;
-        let Some((key, fetched)) = self.find(object, |key| self.storage.get(key, Part::Whole { at_most }))? else {
-            return Ok(StoredChunks { version: None, chunks: vec![Ok(None)] });
+        let Some((key, fetched)) =
+            self.find(object, |key| self.storage.get(key, Part::Whole { at_most }))?
+        else {
+            return Ok(StoredChunks {
+                version: None,
+                chunks: vec![Ok(None)],
+            });
         };
-        let chunk = file_compression(&key).and_then(|compression| match (compression, &self.encoding) {
-            (Compression::None, _) => Ok(fetched.bytes),
-            (compression, Encoding::Raw) => {
-                let mut raw =
-                    vec![0; self.description.grid.region(object).count() as usize * self.description.dtype.size()];
-                compression.decompress_into(&fetched.bytes, &mut raw).map(|()| raw.into())
-            }
-            (compression, _) => compression.decompress(&fetched.bytes, at_most as usize).map(Bytes::from),
-        });
-        let chunk = chunk.map(Some).map_err(|error| error.within(self.storage.address(&key)));
-        Ok(StoredChunks { version: Some(fetched.stat.version), chunks: vec![chunk] })
+        let chunk =
+            file_compression(&key).and_then(|compression| match (compression, &self.encoding) {
+                (Compression::None, _) => Ok(fetched.bytes),
+                (compression, Encoding::Raw) => {
+                    let mut raw = vec![
+                        0;
+                        self.description.grid.region(object).count() as usize
+                            * self.description.dtype.size()
+                    ];
+                    compression
+                        .decompress_into(&fetched.bytes, &mut raw)
+                        .map(|()| raw.into())
+                }
+                (compression, _) => compression
+                    .decompress(&fetched.bytes, at_most as usize)
+                    .map(Bytes::from),
+            });
+        let chunk = chunk
+            .map(Some)
+            .map_err(|error| error.within(self.storage.address(&key)));
+        Ok(StoredChunks {
+            version: Some(fetched.stat.version),
+            chunks: vec![chunk],
+        })
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
@@ -291,7 +436,8 @@ impl Array for Precomputed {
             for (range, axis) in name.split('_').zip((0..axes.len()).rev()) {
                 // The start may have a minus sign of its own.
                 let start: i64 = range[..range.get(1..)?.find('-')? + 1].parse().ok()?;
-                object[axis] = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?).ok()? / grid.cell[axis];
+                object[axis] = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?).ok()?
+                    / grid.cell[axis];
             }
             Some(object)
         })
@@ -301,20 +447,29 @@ impl Array for Precomputed {
         let (grid, item_size) = (&self.description.grid, self.description.dtype.size());
         let shape = grid.region(chunk).shape();
         let expanded = || match self.data_compression() {
-            Some(compression) => compression.decompress(encoded, self.most_chunk_bytes as usize).map(Cow::from),
+            Some(compression) => compression
+                .decompress(encoded, self.most_chunk_bytes as usize)
+                .map(Cow::from),
             None => Ok(Cow::from(&encoded[..])),
         };
-        packing::decode_clipped(&shape, &grid.cell, item_size, voxels, |out| match &self.encoding {
-            Encoding::Raw => self.data_compression().unwrap_or(&Compression::None).decompress_into(encoded, out),
-            Encoding::Image(format) => packing::decode_interleaved(self.channels, item_size, out, |out| {
-                picture::decode(*format, &expanded()?, self.channels, item_size, out)
-            }),
-            Encoding::Segmentation(size) => {
-                let blocks = Blocks(Grid::new(&shape[shape.len() - 3..], size));
-                if item_size == 4 {
-                    blocks.decode::<4>(&expanded()?, out)
-                } else {
-                    blocks.decode::<8>(&expanded()?, out)
+        packing::decode_clipped(&shape, &grid.cell, item_size, voxels, |out| {
+            match &self.encoding {
+                Encoding::Raw => self
+                    .data_compression()
+                    .unwrap_or(&Compression::None)
+                    .decompress_into(encoded, out),
+                Encoding::Image(format) => {
+                    packing::decode_interleaved(self.channels, item_size, out, |out| {
+                        picture::decode(*format, &expanded()?, self.channels, item_size, out)
+                    })
+                }
+                Encoding::Segmentation(size) => {
+                    let blocks = Blocks(Grid::new(&shape[shape.len() - 3..], size));
+                    if item_size == 4 {
+                        blocks.decode::<4>(&expanded()?, out)
+                    } else {
+                        blocks.decode::<8>(&expanded()?, out)
+                    }
                 }
             }
         })
@@ -328,12 +483,18 @@ impl Array for Precomputed {
             Encoding::Raw => voxels,
             Encoding::Image(ImageFormat::Png) => {
                 let pixels = packing::interleave(self.channels, item_size, &voxels);
-                picture::encode_png(&pixels, shape[shape.len() - 1], self.channels, item_size)?.into()
+                picture::encode_png(&pixels, shape[shape.len() - 1], self.channels, item_size)?
+                    .into()
             }
             Encoding::Image(_) => fail!(ReadOnly, "{}", picture::LOSSY),
             Encoding::Segmentation(size) => {
                 let blocks = Blocks(Grid::new(&shape[shape.len() - 3..], size));
-                if item_size == 4 { blocks.encode::<4>(&voxels)? } else { blocks.encode::<8>(&voxels)? }.into()
+                if item_size == 4 {
+                    blocks.encode::<4>(&voxels)?
+                } else {
+                    blocks.encode::<8>(&voxels)?
+                }
+                .into()
             }
         };
         if encoded.len() as u64 > self.most_chunk_bytes {
@@ -349,7 +510,12 @@ impl Array for Precomputed {
         })
     }
 
-    fn assemble(&self, old: &Located, changed: &dyn ChangedChunks, sink: &mut dyn Sink) -> Result<()> {
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
         if let Some(sharding) = &self.sharding {
             return sharding.assemble(&*self.storage, old, changed, sink);
         }

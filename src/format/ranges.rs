@@ -56,10 +56,16 @@ impl Object<'_> {
     }
 
     /// Reads the chunks at `places`, passing on those that are absent or could not be located.
-    pub(crate) fn read_chunks(&self, places: Vec<Result<Option<Range<u64>>>>) -> Result<Vec<Result<Option<Bytes>>>> {
+    pub(crate) fn read_chunks(
+        &self,
+        places: Vec<Result<Option<Range<u64>>>>,
+    ) -> Result<Vec<Result<Option<Bytes>>>> {
         let ranges: Vec<_> = places.iter().flatten().flatten().cloned().collect();
         let mut read = self.read_many(&ranges)?.into_iter();
-        Ok(places.into_iter().map(|place| place?.and_then(|_| read.next()).transpose()).collect())
+        Ok(places
+            .into_iter()
+            .map(|place| place?.and_then(|_| read.next()).transpose())
+            .collect())
     }
 
     /// Copies a range of any length in bounded memory.
@@ -73,7 +79,11 @@ impl Object<'_> {
 
     /// The `Conflict` that says this version is no longer the current one.
     pub(crate) fn changed(&self) -> Error {
-        error!(Conflict, "{}: another writer keeps changing it; try again", self.storage.address(self.key))
+        error!(
+            Conflict,
+            "{}: another writer keeps changing it; try again",
+            self.storage.address(self.key)
+        )
     }
 
     fn get(&self, range: Range<u64>) -> Result<Bytes> {
@@ -81,14 +91,20 @@ impl Object<'_> {
             return Ok(Bytes::new());
         }
         let fetched = self.storage.get(self.key, Part::Range(range))?;
-        Ok(fetched.filter(|fetched| fetched.stat.version == *self.version).ok_or_else(|| self.changed())?.bytes)
+        Ok(fetched
+            .filter(|fetched| fetched.stat.version == *self.version)
+            .ok_or_else(|| self.changed())?
+            .bytes)
     }
 
     /// Takes `range` of the object from `bytes`, which were read at `start`.
     fn cut(&self, bytes: &Bytes, start: u64, range: &Range<u64>) -> Result<Bytes> {
         if range.end < range.start || range.end - start > bytes.len() as u64 {
             let address = self.storage.address(self.key);
-            fail!(Corrupt, "{address}: it has no bytes {range:?}, so it is cut short or damaged; restore it");
+            fail!(
+                Corrupt,
+                "{address}: it has no bytes {range:?}, so it is cut short or damaged; restore it"
+            );
         }
         Ok(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
     }
@@ -104,16 +120,37 @@ pub(crate) fn fetch_indexed(
     read: impl Fn(Object) -> Result<Vec<Result<Option<Bytes>>>>,
 ) -> Result<StoredChunks> {
     if let Some(version) = &guess {
-        match read(Object { storage, key, version }) {
-            Ok(chunks) if chunks.iter().flatten().flatten().any(|chunk| !chunk.is_empty()) => {
-                return Ok(StoredChunks { version: guess, chunks });
+        match read(Object {
+            storage,
+            key,
+            version,
+        }) {
+            Ok(chunks)
+                if chunks
+                    .iter()
+                    .flatten()
+                    .flatten()
+                    .any(|chunk| !chunk.is_empty()) =>
+            {
+                return Ok(StoredChunks {
+                    version: guess,
+                    chunks,
+                });
             }
-            Err(error) if !matches!(error.kind(), Kind::Conflict | Kind::Corrupt) => return Err(error),
+            Err(error) if !matches!(error.kind(), Kind::Conflict | Kind::Corrupt) => {
+                return Err(error);
+            }
             _ => {}
         }
     }
     let version = storage.version(key)?;
-    let chunks = match version.as_ref().map(|version| read(Object { storage, key, version })) {
+    let chunks = match version.as_ref().map(|version| {
+        read(Object {
+            storage,
+            key,
+            version,
+        })
+    }) {
         None => vec![Ok(None); count],
         Some(Err(error)) if error.kind() == Kind::Corrupt => vec![Err(error); count],
         Some(chunks) => chunks?,
@@ -136,16 +173,25 @@ struct Cached<T> {
 
 impl<K: Hash + Eq, T> IndexCache<K, T> {
     pub(crate) fn new(capacity_bytes: usize) -> Self {
-        Self { capacity: capacity_bytes, state: Mutex::new((LruCache::unbounded(), 0)) }
+        Self {
+            capacity: capacity_bytes,
+            state: Mutex::new((LruCache::unbounded(), 0)),
+        }
     }
 
     /// The index last seen, which may be out of date: reading through [`Object`] finds that out.
     pub(crate) fn latest(&self, key: &K) -> Option<(Version, Arc<T>)> {
-        self.state.lock().0.get(key).map(|cached| (cached.version.clone(), cached.index.clone()))
+        self.state
+            .lock()
+            .0
+            .get(key)
+            .map(|cached| (cached.version.clone(), cached.index.clone()))
     }
 
     pub(crate) fn get(&self, key: &K, version: &Version) -> Option<Arc<T>> {
-        self.latest(key).filter(|(seen, _)| seen == version).map(|(_, index)| index)
+        self.latest(key)
+            .filter(|(seen, _)| seen == version)
+            .map(|(_, index)| index)
     }
 
     pub(crate) fn remove(&self, key: &K) {
@@ -158,7 +204,16 @@ impl<K: Hash + Eq, T> IndexCache<K, T> {
         let (index, bytes) = (Arc::new(index), bytes + ENTRY_BYTES);
         let (entries, used) = &mut *self.state.lock();
         *used += bytes;
-        *used -= entries.put(key, Cached { version, index: index.clone(), bytes }).map_or(0, |old| old.bytes);
+        *used -= entries
+            .put(
+                key,
+                Cached {
+                    version,
+                    index: index.clone(),
+                    bytes,
+                },
+            )
+            .map_or(0, |old| old.bytes);
         while *used > self.capacity && entries.len() > 1 {
             *used -= entries.pop_lru().map_or(0, |(_, old)| old.bytes);
         }

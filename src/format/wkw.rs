@@ -31,16 +31,28 @@ struct Wkw {
 }
 
 /// `bounds` is in z, y, x. Without it the dataset is the hull of its cubes.
-pub(super) fn open(storage: &Arc<dyn Storage>, key: &str, bounds: Option<Region>) -> Result<Option<Arc<dyn Array>>> {
+pub(super) fn open(
+    storage: &Arc<dyn Storage>,
+    key: &str,
+    bounds: Option<Region>,
+) -> Result<Option<Arc<dyn Array>>> {
     let template = join(key, HEADER);
-    let Some(fetched) = storage.get(&template, Part::Range(0..cube::HEADER_BYTES))? else { return Ok(None) };
-    let header = Header::parse(&fetched.bytes).map_err(|error| error.within(storage.address(&template)))?;
+    let Some(fetched) = storage.get(&template, Part::Range(0..cube::HEADER_BYTES))? else {
+        return Ok(None);
+    };
+    let header =
+        Header::parse(&fetched.bytes).map_err(|error| error.within(storage.address(&template)))?;
     let (block, blocks) = (1 << header.block_bits, 1 << header.cube_bits);
     let bounds = bounds.map_or_else(|| hull(&**storage, key, block * blocks), Ok)?;
 
     let channels = header.channels as u64;
-    let with_channels =
-        |len: u64, spatial: &[u64]| (channels > 1).then_some(len).into_iter().chain(spatial.iter().copied()).collect();
+    let with_channels = |len: u64, spatial: &[u64]| {
+        (channels > 1)
+            .then_some(len)
+            .into_iter()
+            .chain(spatial.iter().copied())
+            .collect()
+    };
     let grid = Grid {
         shape: with_channels(channels, &bounds.shape()),
         cell: with_channels(channels, &[block; 3]),
@@ -51,27 +63,45 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str, bounds: Option<Region>
     description.codec = header.block_type.name().into();
     description.encoding = header.compression().to_string();
     description.keeps_outside = true;
-    description.check_limits().map_err(|error| error.within(storage.address(&template)))?;
+    description
+        .check_limits()
+        .map_err(|error| error.within(storage.address(&template)))?;
     for (axis, offset) in description.axes.iter_mut().zip(&description.grid.offset) {
         axis.voxel_offset = *offset as i64;
     }
     let cubes = IndexCache::new(TABLE_CACHE_BYTES);
-    Ok(Some(Arc::new(Wkw { storage: storage.clone(), directory: key.to_owned(), description, header, cubes })))
+    Ok(Some(Arc::new(Wkw {
+        storage: storage.clone(),
+        directory: key.to_owned(),
+        description,
+        header,
+        cubes,
+    })))
 }
 
 fn hull(storage: &dyn Storage, key: &str, side: u64) -> Result<Region> {
     let numbered = |directory: &str, prefix: char, suffix: &str| -> Result<Vec<(u64, String)>> {
         let parse = |name: &str| {
-            let number = name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse::<u32>().ok()?;
-            (name == format!("{prefix}{number}{suffix}")).then(|| (number.into(), join(directory, name)))
+            let number = name
+                .strip_prefix(prefix)?
+                .strip_suffix(suffix)?
+                .parse::<u32>()
+                .ok()?;
+            (name == format!("{prefix}{number}{suffix}"))
+                .then(|| (number.into(), join(directory, name)))
         };
-        Ok(storage.list(directory)?.iter().filter_map(|entry| parse(&entry.name)).collect())
+        Ok(storage
+            .list(directory)?
+            .iter()
+            .filter_map(|entry| parse(&entry.name))
+            .collect())
     };
     let mut hull = None::<Region>;
     for (z, plane) in numbered(key, 'z', "")? {
         for (y, row) in numbered(&plane, 'y', "")? {
             for (x, _) in numbered(&row, 'x', ".wkw")? {
-                let cube = Region::from_ranges([z, y, x].map(|index| index * side..(index + 1) * side));
+                let cube =
+                    Region::from_ranges([z, y, x].map(|index| index * side..(index + 1) * side));
                 hull = Some(hull.map_or(cube.clone(), |hull| hull.hull(&cube)));
             }
         }
@@ -90,14 +120,21 @@ impl Wkw {
         }
         let cube = Cube::read(object, &self.header)?;
         let bytes = cube.table_bytes();
-        Ok(self.cubes.insert(index.into(), object.version.clone(), cube, bytes))
+        Ok(self
+            .cubes
+            .insert(index.into(), object.version.clone(), cube, bytes))
     }
 
     /// Whether `changed` holds every block of its cube that lies in the box.
     fn covers_cube(&self, changed: &[Position]) -> bool {
-        let Description { grid, chunks_per_object, .. } = &self.description;
-        let cube =
-            grid.coarsened(chunks_per_object.as_deref().unwrap_or_default()).region(&self.object_of(&changed[0]));
+        let Description {
+            grid,
+            chunks_per_object,
+            ..
+        } = &self.description;
+        let cube = grid
+            .coarsened(chunks_per_object.as_deref().unwrap_or_default())
+            .region(&self.object_of(&changed[0]));
         grid.cells_of(&cube).count() == changed.len() as u64
     }
 }
@@ -117,18 +154,36 @@ impl Array for Wkw {
 
     fn object_key(&self, object: &[u64]) -> String {
         let zyx = &object[object.len() - 3..];
-        join(&self.directory, &format!("z{}/y{}/x{}.wkw", zyx[0], zyx[1], zyx[2]))
+        join(
+            &self.directory,
+            &format!("z{}/y{}/x{}.wkw", zyx[0], zyx[1], zyx[2]),
+        )
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
-        let guess = self.cubes.latest(&object.into()).map(|(version, _)| version);
-        ranges::fetch_indexed(&*self.storage, &self.object_key(object), guess, chunks.len(), |file| {
-            let cube = self.cube(object, file)?;
-            let places = chunks.iter().map(|chunk| cube.block(file, self.block_number(chunk)).map(Some)).collect();
-            let recode =
-                |block: Result<Option<Bytes>>| block?.map(|block| cube.header.recode(block, &self.header)).transpose();
-            Ok(file.read_chunks(places)?.into_iter().map(recode).collect())
-        })
+        let guess = self
+            .cubes
+            .latest(&object.into())
+            .map(|(version, _)| version);
+        ranges::fetch_indexed(
+            &*self.storage,
+            &self.object_key(object),
+            guess,
+            chunks.len(),
+            |file| {
+                let cube = self.cube(object, file)?;
+                let places = chunks
+                    .iter()
+                    .map(|chunk| cube.block(file, self.block_number(chunk)).map(Some))
+                    .collect();
+                let recode = |block: Result<Option<Bytes>>| {
+                    block?
+                        .map(|block| cube.header.recode(block, &self.header))
+                        .transpose()
+                };
+                Ok(file.read_chunks(places)?.into_iter().map(recode).collect())
+            },
+        )
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
@@ -139,23 +194,44 @@ impl Array for Wkw {
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
-        let Header { channels, dtype, .. } = self.header;
+        let Header {
+            channels, dtype, ..
+        } = self.header;
         packing::decode_interleaved(channels, dtype.size(), voxels, |out| {
             self.header.compression().decompress_into(encoded, out)
         })
     }
 
     fn encode(&self, _chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
-        let Header { channels, dtype, .. } = self.header;
-        Ok(self.header.compression().compress(&packing::interleave(channels, dtype.size(), voxels))?.into())
+        let Header {
+            channels, dtype, ..
+        } = self.header;
+        Ok(self
+            .header
+            .compression()
+            .compress(&packing::interleave(channels, dtype.size(), voxels))?
+            .into())
     }
 
-    fn assemble(&self, old: &Located, changed: &dyn ChangedChunks, sink: &mut dyn Sink) -> Result<()> {
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
         let indexes = changed.indexes();
-        let numbers = indexes.iter().enumerate().map(|(at, chunk)| (self.block_number(chunk), at)).collect();
+        let numbers = indexes
+            .iter()
+            .enumerate()
+            .map(|(at, chunk)| (self.block_number(chunk), at))
+            .collect();
         let mut kept = None;
         if let Some(version) = &old.version {
-            let file = Object { storage: &*self.storage, key: &old.key, version };
+            let file = Object {
+                storage: &*self.storage,
+                key: &old.key,
+                version,
+            };
             let cube = self.cube(&self.object_of(&indexes[0]), file);
             match cube.and_then(|cube| cube.check_kept(file, &numbers).map(|()| cube)) {
                 Ok(cube) => kept = Some((file, cube)),

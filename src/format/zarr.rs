@@ -47,22 +47,51 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
     } else {
         return Ok(storage.stat(&join(key, ".zgroup"))?.map(|_| Node::Group));
     };
-    let mut array =
-        ZarrArray::new(storage, key, &document).map_err(|error| error.within(storage.address(&join(key, name))))?;
-    attributes::apply(&**storage, key, &document, &attributes.unwrap_or_default(), &mut array.description)?;
+    let mut array = ZarrArray::new(storage, key, &document)
+        .map_err(|error| error.within(storage.address(&join(key, name))))?;
+    attributes::apply(
+        &**storage,
+        key,
+        &document,
+        &attributes.unwrap_or_default(),
+        &mut array.description,
+    )?;
     Ok(Some(Node::Array(Arc::new(array))))
 }
 
 impl ZarrArray {
     fn new(storage: &Arc<dyn Storage>, key: &str, document: &Value) -> Result<Self> {
-        let Metadata { mut description, keys, codecs } = Metadata::parse(document)?;
+        let Metadata {
+            mut description,
+            keys,
+            codecs,
+        } = Metadata::parse(document)?;
         let shards = Shards::split(&codecs, &mut description)?;
         description.check_limits()?;
-        let (shards, codecs) = shards.map_or((None, codecs), |(shards, inner)| (Some(shards), inner));
-        let chain = Chain::new(&codecs, &description.grid.cell, description.dtype, &description.fill)?;
-        description.codec = if shards.is_some() { format!("sharded({chain})") } else { chain.to_string() };
-        description.read_only_reason = chain.read_only_reason().or(storage.read_only_reason().map(str::to_owned));
-        Ok(Self { storage: storage.clone(), directory: key.to_owned(), description, keys, chain, shards })
+        let (shards, codecs) =
+            shards.map_or((None, codecs), |(shards, inner)| (Some(shards), inner));
+        let chain = Chain::new(
+            &codecs,
+            &description.grid.cell,
+            description.dtype,
+            &description.fill,
+        )?;
+        description.codec = if shards.is_some() {
+            format!("sharded({chain})")
+        } else {
+            chain.to_string()
+        };
+        description.read_only_reason = chain
+            .read_only_reason()
+            .or(storage.read_only_reason().map(str::to_owned));
+        Ok(Self {
+            storage: storage.clone(),
+            directory: key.to_owned(),
+            description,
+            keys,
+            chain,
+            shards,
+        })
     }
 }
 
@@ -84,7 +113,9 @@ impl Array for ZarrArray {
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(self, &self.directory, |path| Some(listing::numbers(path).collect()))
+        listing::objects(self, &self.directory, |path| {
+            Some(listing::numbers(path).collect())
+        })
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -101,14 +132,32 @@ impl Array for ZarrArray {
             return shards.fetch(&*self.storage, &key, chunks, at_most);
         }
         let fetched = self.storage.get(&key, Part::Whole { at_most })?;
-        let (bytes, version) = fetched.map(|fetched| (fetched.bytes, fetched.stat.version)).unzip();
-        Ok(StoredChunks { version, chunks: vec![Ok(bytes)] })
+        let (bytes, version) = fetched
+            .map(|fetched| (fetched.bytes, fetched.stat.version))
+            .unzip();
+        Ok(StoredChunks {
+            version,
+            chunks: vec![Ok(bytes)],
+        })
     }
 
-    fn assemble(&self, old: &Located, changed: &dyn ChangedChunks, sink: &mut dyn Sink) -> Result<()> {
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
         match &self.shards {
-            Some(shards) => shards.assemble(&*self.storage, old, changed, self.chain.stored_limit(), sink),
-            None => sink.write_all(&changed.encoded(0)?).at(self.storage.address(&old.key)),
+            Some(shards) => shards.assemble(
+                &*self.storage,
+                old,
+                changed,
+                self.chain.stored_limit(),
+                sink,
+            ),
+            None => sink
+                .write_all(&changed.encoded(0)?)
+                .at(self.storage.address(&old.key)),
         }
     }
 }
@@ -116,23 +165,49 @@ impl Array for ZarrArray {
 /// Takes a metadata document, a NUL and the bytes of a chunk.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn fuzz(data: &[u8]) {
-    let (text, chunk) = data.split_at(data.iter().position(|byte| *byte == 0).unwrap_or(data.len()));
-    let Ok(document) = json::parse(text) else { return };
-    let Ok(Metadata { mut description, codecs, .. }) = Metadata::parse(&document) else { return };
+    let (text, chunk) = data.split_at(
+        data.iter()
+            .position(|byte| *byte == 0)
+            .unwrap_or(data.len()),
+    );
+    let Ok(document) = json::parse(text) else {
+        return;
+    };
+    let Ok(Metadata {
+        mut description,
+        codecs,
+        ..
+    }) = Metadata::parse(&document)
+    else {
+        return;
+    };
     let _ = Shards::split(&codecs, &mut description.clone());
     if description.check_limits().is_err() || description.chunk_bytes() > 1 << 20 {
         return;
     }
     super::ome::describe(&document["attributes"], "", "0", &mut description);
-    let Ok(chain) = Chain::new(&codecs, &description.grid.cell, description.dtype, &description.fill) else { return };
-    let mut voxels: Vec<u8> =
-        chunk.iter().copied().chain(std::iter::repeat(1)).take(description.chunk_bytes()).collect();
+    let Ok(chain) = Chain::new(
+        &codecs,
+        &description.grid.cell,
+        description.dtype,
+        &description.fill,
+    ) else {
+        return;
+    };
+    let mut voxels: Vec<u8> = chunk
+        .iter()
+        .copied()
+        .chain(std::iter::repeat(1))
+        .take(description.chunk_bytes())
+        .collect();
     let original = voxels.clone();
     let _ = chain.decode(chunk.get(1..).unwrap_or_default(), &mut voxels);
     if chain.read_only_reason().is_none()
         && let Ok(encoded) = chain.encode(&original)
     {
-        chain.decode(&encoded, &mut voxels).expect("what was encoded decodes");
+        chain
+            .decode(&encoded, &mut voxels)
+            .expect("what was encoded decodes");
         assert!(voxels == original);
     }
 }

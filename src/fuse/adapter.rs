@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
+    ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 
 use super::Options;
@@ -56,23 +57,36 @@ macro_rules! answer {
 }
 
 fn text(name: &OsStr) -> Result<&str> {
-    name.to_str().ok_or_else(|| error!(NotFound, "{name:?}: names in a mount are UTF-8"))
+    name.to_str()
+        .ok_or_else(|| error!(NotFound, "{name:?}: names in a mount are UTF-8"))
 }
 
 /// Requests name a thread, and any thread of a process may close what another opened.
 fn process_of(thread: u32) -> u32 {
     let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
-    status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok()).unwrap_or(thread)
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+        .unwrap_or(thread)
 }
 
 fn access(thread: u32, flags: i32) -> Access {
     let writes = flags & libc::O_ACCMODE != libc::O_RDONLY;
     let process = if writes { process_of(thread) } else { 0 };
-    Access { writes, truncates: writes && flags & libc::O_TRUNC != 0, appends: flags & libc::O_APPEND != 0, process }
+    Access {
+        writes,
+        truncates: writes && flags & libc::O_TRUNC != 0,
+        appends: flags & libc::O_APPEND != 0,
+        process,
+    }
 }
 
 fn file_type(is_directory: bool) -> FileType {
-    if is_directory { FileType::Directory } else { FileType::RegularFile }
+    if is_directory {
+        FileType::Directory
+    } else {
+        FileType::RegularFile
+    }
 }
 
 /// Most of them wait for decoders or for the storage.
@@ -96,8 +110,12 @@ impl Adapter {
     pub(super) fn new(tree: Arc<Tree>, options: &Options) -> Self {
         Self {
             tree,
-            uid: options.uid.unwrap_or_else(|| rustix::process::geteuid().as_raw()),
-            gid: options.gid.unwrap_or_else(|| rustix::process::getegid().as_raw()),
+            uid: options
+                .uid
+                .unwrap_or_else(|| rustix::process::geteuid().as_raw()),
+            gid: options
+                .gid
+                .unwrap_or_else(|| rustix::process::getegid().as_raw()),
             umask: options.umask.unwrap_or(0o022),
             allows_direct_io: !options.buffered,
             replies: Arc::default(),
@@ -113,8 +131,16 @@ impl Adapter {
     }
 
     fn attr(&self, attributes: &Attributes) -> FileAttr {
-        let &Attributes { ino, is_directory, is_writable, len, modified, .. } = attributes;
-        let mode = 0o444 | if is_directory { 0o111 } else { 0 } | if is_writable { 0o222 } else { 0 };
+        let &Attributes {
+            ino,
+            is_directory,
+            is_writable,
+            len,
+            modified,
+            ..
+        } = attributes;
+        let mode =
+            0o444 | if is_directory { 0o111 } else { 0 } | if is_writable { 0o222 } else { 0 };
         FileAttr {
             ino: INodeNo(ino.0),
             size: len,
@@ -152,20 +178,32 @@ impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         use InitFlags as Flags;
         // Without this, `O_TRUNC` arrives as a truncation that no handle is the saver of.
-        config.add_capabilities(Flags::FUSE_ATOMIC_O_TRUNC).map_err(|_| std::io::ErrorKind::Unsupported)?;
-        for optional in [Flags::FUSE_AUTO_INVAL_DATA, Flags::FUSE_DO_READDIRPLUS, Flags::FUSE_PARALLEL_DIROPS] {
+        config
+            .add_capabilities(Flags::FUSE_ATOMIC_O_TRUNC)
+            .map_err(|_| std::io::ErrorKind::Unsupported)?;
+        for optional in [
+            Flags::FUSE_AUTO_INVAL_DATA,
+            Flags::FUSE_DO_READDIRPLUS,
+            Flags::FUSE_PARALLEL_DIROPS,
+        ] {
             let _ = config.add_capabilities(optional);
         }
-        self.allows_direct_io &= config.add_capabilities(Flags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
+        self.allows_direct_io &= config
+            .add_capabilities(Flags::FUSE_DIRECT_IO_ALLOW_MMAP)
+            .is_ok();
         let _ = config.set_max_write(1 << 20);
         Ok(())
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        answer!(reply, text(name).and_then(|name| self.tree.lookup(Ino(parent.0), name)), |found| match found {
-            Some(found) => reply.entry(&found.valid_for, &self.attr(&found), Generation(0)),
-            None => reply.error(Errno::ENOENT),
-        });
+        answer!(
+            reply,
+            text(name).and_then(|name| self.tree.lookup(Ino(parent.0), name)),
+            |found| match found {
+                Some(found) => reply.entry(&found.valid_for, &self.attr(&found), Generation(0)),
+                None => reply.error(Errno::ENOENT),
+            }
+        );
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
@@ -177,7 +215,8 @@ impl Filesystem for Adapter {
             Some(_) => self.tree.attributes_for_reading(Ino(ino.0)),
             None => self.tree.attributes(Ino(ino.0)),
         };
-        answer!(reply, outcome, |found| reply.attr(&found.valid_for, &self.attr(&found)));
+        answer!(reply, outcome, |found| reply
+            .attr(&found.valid_for, &self.attr(&found)));
     }
 
     /// Modes, owners and times are accepted and not kept: savers fail if they are refused.
@@ -202,18 +241,41 @@ impl Filesystem for Adapter {
     ) {
         self.patiently(move |this| {
             let outcome = match size {
-                Some(len) => this.tree.truncate(Ino(ino.0), handle.map(|handle| HandleId(handle.0)), len),
+                Some(len) => {
+                    this.tree
+                        .truncate(Ino(ino.0), handle.map(|handle| HandleId(handle.0)), len)
+                }
                 None => this.tree.attributes(Ino(ino.0)),
             };
-            answer!(reply, outcome, |found| reply.attr(&found.valid_for, &this.attr(&found)));
+            answer!(reply, outcome, |found| reply
+                .attr(&found.valid_for, &this.attr(&found)));
         });
     }
 
-    fn mknod(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+    fn mknod(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
         reply.error(Errno::EPERM);
     }
 
-    fn mkdir(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+    fn mkdir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
         reply.error(Errno::EPERM);
     }
 
@@ -222,7 +284,10 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(reply, text(name).and_then(|name| self.tree.unlink(Ino(parent.0), name)));
+        answer!(
+            reply,
+            text(name).and_then(|name| self.tree.unlink(Ino(parent.0), name))
+        );
     }
 
     fn rename(
@@ -242,7 +307,10 @@ impl Filesystem for Adapter {
         }
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         self.patiently(move |this| {
-            let rename = |name| this.tree.rename(Ino(parent.0), name, Ino(new_parent.0), text(&new_name)?);
+            let rename = |name| {
+                this.tree
+                    .rename(Ino(parent.0), name, Ino(new_parent.0), text(&new_name)?)
+            };
             answer!(reply, text(&name).and_then(rename));
         });
     }
@@ -262,10 +330,17 @@ impl Filesystem for Adapter {
         let (name, thread) = (name.to_owned(), request.pid());
         self.patiently(move |this| {
             let access = access(thread, flags);
-            let outcome = text(&name).and_then(|name| this.tree.create(Ino(parent.0), name, access));
+            let outcome =
+                text(&name).and_then(|name| this.tree.create(Ino(parent.0), name, access));
             answer!(reply, outcome, |(found, opened)| {
                 let flags = this.open_flags(thread, &opened, access);
-                reply.created(&found.valid_for, &this.attr(&found), Generation(0), FileHandle(opened.handle.0), flags);
+                reply.created(
+                    &found.valid_for,
+                    &this.attr(&found),
+                    Generation(0),
+                    FileHandle(opened.handle.0),
+                    flags,
+                );
             });
         });
     }
@@ -274,10 +349,17 @@ impl Filesystem for Adapter {
         let (thread, access) = (request.pid(), access(request.pid(), flags.0));
         let serve = move |this: &Self| {
             answer!(reply, this.tree.open(Ino(ino.0), access), |opened| {
-                reply.opened(FileHandle(opened.handle.0), this.open_flags(thread, &opened, access));
+                reply.opened(
+                    FileHandle(opened.handle.0),
+                    this.open_flags(thread, &opened, access),
+                );
             });
         };
-        if access.writes { self.patiently(serve) } else { serve(self) }
+        if access.writes {
+            self.patiently(serve)
+        } else {
+            serve(self)
+        }
     }
 
     fn read(
@@ -294,8 +376,11 @@ impl Filesystem for Adapter {
         self.habits.note_read(HandleId(handle.0), size);
         answer!(reply, self.replies.take(size as usize), |mut buffer| {
             let (out, mut loans) = (&mut buffer[..size as usize], Loans::default());
-            let outcome = self.tree.read_or_lend(HandleId(handle.0), offset, out, Some(&mut loans));
-            answer!(reply, outcome, |len| reply.data_vectored(&loans.complete(&out[..len])));
+            let outcome = self
+                .tree
+                .read_or_lend(HandleId(handle.0), offset, out, Some(&mut loans));
+            answer!(reply, outcome, |len| reply
+                .data_vectored(&loans.complete(&out[..len])));
             self.replies.give_back(buffer);
         });
     }
@@ -314,7 +399,10 @@ impl Filesystem for Adapter {
     ) {
         let is_mapped = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
         // With direct I/O, the kernel sends no FSYNC for `O_SYNC` and `O_DSYNC`.
-        let (tree, syncs) = (self.tree.clone(), open_flags.0 & libc::O_DSYNC != 0 && !is_mapped);
+        let (tree, syncs) = (
+            self.tree.clone(),
+            open_flags.0 & libc::O_DSYNC != 0 && !is_mapped,
+        );
         self.writes.run_on(bytes, move |bytes| {
             let mut outcome = tree.write(HandleId(handle.0), offset, bytes, is_mapped);
             if syncs {
@@ -324,9 +412,21 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: LockOwner,
+        reply: ReplyEmpty,
+    ) {
         let thread = request.pid();
-        self.patiently(move |this| answer!(reply, this.tree.flush(HandleId(handle.0), || process_of(thread))));
+        self.patiently(move |this| {
+            answer!(
+                reply,
+                this.tree.flush(HandleId(handle.0), || process_of(thread))
+            )
+        });
     }
 
     /// Nobody waits for this, and its errors are lost.
@@ -345,7 +445,11 @@ impl Filesystem for Adapter {
             this.tree.release(HandleId(handle.0));
             reply.ok();
         };
-        if flags.0 & libc::O_ACCMODE == libc::O_RDONLY { serve(self) } else { self.patiently(serve) }
+        if flags.0 & libc::O_ACCMODE == libc::O_RDONLY {
+            serve(self)
+        } else {
+            self.patiently(serve)
+        }
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
@@ -357,33 +461,74 @@ impl Filesystem for Adapter {
             .opened(FileHandle(handle.0), FopenFlags::empty()));
     }
 
-    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let outcome = self.tree.list(HandleId(handle.0), offset, false, &mut |entry| {
-            reply.add(UNKNOWN_INO, entry.next, file_type(entry.is_directory), entry.name)
-        });
-        answer!(reply, outcome);
-    }
-
-    fn readdirplus(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
-        let outcome = self.tree.list(HandleId(handle.0), offset, true, &mut |entry| {
-            // Node 0 would say "no attributes", but fuser also sends it as the entry's number. The
-            // root's has the same effect: the kernel lists the name and drops the rest.
-            let (ino, is_directory, modified, valid_for) =
-                (Ino::ROOT, entry.is_directory, SystemTime::UNIX_EPOCH, Duration::ZERO);
-            let found = entry.attributes.unwrap_or(Attributes {
-                ino,
-                is_directory,
-                is_writable: false,
-                len: 0,
-                modified,
-                valid_for,
+    fn readdir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        let outcome = self
+            .tree
+            .list(HandleId(handle.0), offset, false, &mut |entry| {
+                reply.add(
+                    UNKNOWN_INO,
+                    entry.next,
+                    file_type(entry.is_directory),
+                    entry.name,
+                )
             });
-            reply.add(INodeNo(found.ino.0), entry.next, entry.name, &found.valid_for, &self.attr(&found), Generation(0))
-        });
         answer!(reply, outcome);
     }
 
-    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+    fn readdirplus(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
+        let outcome = self
+            .tree
+            .list(HandleId(handle.0), offset, true, &mut |entry| {
+                // Node 0 would say "no attributes", but fuser also sends it as the entry's number. The
+                // root's has the same effect: the kernel lists the name and drops the rest.
+                let (ino, is_directory, modified, valid_for) = (
+                    Ino::ROOT,
+                    entry.is_directory,
+                    SystemTime::UNIX_EPOCH,
+                    Duration::ZERO,
+                );
+                let found = entry.attributes.unwrap_or(Attributes {
+                    ino,
+                    is_directory,
+                    is_writable: false,
+                    len: 0,
+                    modified,
+                    valid_for,
+                });
+                reply.add(
+                    INodeNo(found.ino.0),
+                    entry.next,
+                    entry.name,
+                    &found.valid_for,
+                    &self.attr(&found),
+                    Generation(0),
+                )
+            });
+        answer!(reply, outcome);
+    }
+
+    fn releasedir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
         self.tree.release_directory(HandleId(handle.0));
         reply.ok();
     }

@@ -35,7 +35,11 @@ impl Habits {
 
     pub(super) fn prefers_direct(&self, handle: HandleId, thread: u32) -> bool {
         let program = std::fs::read_to_string(format!("/proc/{thread}/comm")).unwrap_or_default();
-        let is_direct = self.small_readers.lock().get(&program).is_none_or(|seen| seen.elapsed() > REMEMBERED_FOR);
+        let is_direct = self
+            .small_readers
+            .lock()
+            .get(&program)
+            .is_none_or(|seen| seen.elapsed() > REMEMBERED_FOR);
         if is_direct {
             self.watched.lock().insert(handle, (program, 0));
         }
@@ -44,10 +48,18 @@ impl Habits {
 
     pub(super) fn note_read(&self, handle: HandleId, size: u32) {
         let mut watched = self.watched.lock();
-        let Some((program, small_reads)) = watched.get_mut(&handle) else { return };
-        *small_reads = if size < SMALL_READ { small_reads.saturating_add(1) } else { 0 };
+        let Some((program, small_reads)) = watched.get_mut(&handle) else {
+            return;
+        };
+        *small_reads = if size < SMALL_READ {
+            small_reads.saturating_add(1)
+        } else {
+            0
+        };
         if *small_reads == SMALL_READS_TOLERATED {
-            self.small_readers.lock().put(program.clone(), Instant::now());
+            self.small_readers
+                .lock()
+                .put(program.clone(), Instant::now());
         }
     }
 

@@ -52,19 +52,38 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn start(mountpoint: &Path, shared: Arc<Shared>) -> Result<Self> {
-        let mounted = table::all()?.into_iter().rfind(|mounted| mounted.path == mountpoint);
-        let mounted = mounted.ok_or_else(|| error!(NotFound, "{}: it was unmounted at once", mountpoint.display()))?;
-        let name =
-            format!("{}{:024}", prefix(&mounted), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
-        let listener = SocketAddr::from_abstract_name(name).and_then(|address| UnixListener::bind_addr(&address));
-        let server = Self { listener: Arc::new(listener.at("the control socket")?), answering: Arc::default() };
+        let mounted = table::all()?
+            .into_iter()
+            .rfind(|mounted| mounted.path == mountpoint);
+        let mounted = mounted.ok_or_else(|| {
+            error!(
+                NotFound,
+                "{}: it was unmounted at once",
+                mountpoint.display()
+            )
+        })?;
+        let name = format!(
+            "{}{:024}",
+            prefix(&mounted),
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_nanos()
+        );
+        let listener = SocketAddr::from_abstract_name(name)
+            .and_then(|address| UnixListener::bind_addr(&address));
+        let server = Self {
+            listener: Arc::new(listener.at("the control socket")?),
+            answering: Arc::default(),
+        };
         let (listener, answering) = (server.listener.clone(), server.answering.clone());
         let accept = move || {
             for stream in listener.incoming() {
                 match stream {
                     Ok(stream) if is_trusted(&stream, rustix::process::geteuid().as_raw()) => {
                         let (shared, answering) = (shared.clone(), answering.clone());
-                        let _ = std::thread::Builder::new().spawn(move || answer(&stream, &shared, &answering));
+                        let _ = std::thread::Builder::new()
+                            .spawn(move || answer(&stream, &shared, &answering));
                     }
                     Ok(_) => {}
                     Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => break,
@@ -72,7 +91,10 @@ impl Server {
                 }
             }
         };
-        std::thread::Builder::new().name("control".into()).spawn(accept).at("a new thread")?;
+        std::thread::Builder::new()
+            .name("control".into())
+            .spawn(accept)
+            .at("a new thread")?;
         Ok(server)
     }
 
@@ -98,7 +120,14 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
     let outcome = std::thread::scope(|scope| {
         scope.spawn(move || {
             while is_done.recv_timeout(PROGRESS_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
-                && send(stream, &Reply { status: shared.tree.status(), failures: None }).is_ok()
+                && send(
+                    stream,
+                    &Reply {
+                        status: shared.tree.status(),
+                        failures: None,
+                    },
+                )
+                .is_ok()
             {}
         });
         let _done = done;
@@ -109,31 +138,57 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
         }
     });
     let failures = Some(outcome.unwrap_or_else(|error| vec![error.to_string()]));
-    send(stream, &Reply { status: shared.tree.status(), failures })
+    send(
+        stream,
+        &Reply {
+            status: shared.tree.status(),
+            failures,
+        },
+    )
 }
 
 fn connect(mounted: &Mounted) -> Option<UnixStream> {
     let sockets = std::fs::read("/proc/net/unix").ok()?;
     let sockets = String::from_utf8_lossy(&sockets);
-    let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
-    let mut names: Vec<&str> = names.filter(|name| name.starts_with(&prefix(mounted))).collect();
+    let names = sockets
+        .lines()
+        .filter_map(|line| Some(line.split_once(" @")?.1));
+    let mut names: Vec<&str> = names
+        .filter(|name| name.starts_with(&prefix(mounted)))
+        .collect();
     // A daemon that is still publishing may have had the same device before.
     names.sort_unstable();
-    let connect = |name: &&str| UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok();
-    names.iter().rev().filter_map(connect).find(|stream| is_trusted(stream, mounted.owner))
+    let connect =
+        |name: &&str| UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok();
+    names
+        .iter()
+        .rev()
+        .filter_map(connect)
+        .find(|stream| is_trusted(stream, mounted.owner))
 }
 
 /// Whether the kernel has lost the mount's daemon.
 pub(crate) fn is_dead(mounted: &Mounted) -> bool {
-    matches!(rustix::fs::statfs(&mounted.path), Err(rustix::io::Errno::NOTCONN | rustix::io::Errno::CONNABORTED))
+    matches!(
+        rustix::fs::statfs(&mounted.path),
+        Err(rustix::io::Errno::NOTCONN | rustix::io::Errno::CONNABORTED)
+    )
 }
 
 /// Sends a request and waits for its end, passing the daemon's status to `progress` meanwhile.
-pub(crate) fn ask(mounted: &Mounted, request: Request, progress: &mut dyn FnMut(&Status)) -> Result<Reply> {
+pub(crate) fn ask(
+    mounted: &Mounted,
+    request: Request,
+    progress: &mut dyn FnMut(&Status),
+) -> Result<Reply> {
     let path = mounted.path.display();
     let user = rustix::process::geteuid();
     if !user.is_root() && user.as_raw() != mounted.owner {
-        fail!(Denied, "{path}: user {} mounted this; run the command as that user", mounted.owner);
+        fail!(
+            Denied,
+            "{path}: user {} mounted this; run the command as that user",
+            mounted.owner
+        );
     }
     let died = || {
         error!(
@@ -145,7 +200,10 @@ pub(crate) fn ask(mounted: &Mounted, request: Request, progress: &mut dyn FnMut(
         return Err(if is_dead(mounted) {
             died()
         } else {
-            error!(Io, "{path}: its daemon cannot be reached; run this where it was mounted")
+            error!(
+                Io,
+                "{path}: its daemon cannot be reached; run this where it was mounted"
+            )
         });
     };
     send(&stream, &request).map_err(|_| died())?;

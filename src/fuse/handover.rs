@@ -26,7 +26,10 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 /// The state directory may be shared with other hosts, whose mounts are not in our table.
 fn boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 pub(super) struct Notice {
@@ -41,17 +44,31 @@ impl Notice {
         let post = || -> Result<Self> {
             let folder = state.folder(FOLDER)?;
             let mut file = NamedTempFile::with_prefix_in(boot(), &folder).at(folder.display())?;
-            let (path, text) =
-                (file.path().with_extension(SERVING), [mountpoint.as_os_str().as_bytes(), source.as_bytes()].join(&0));
-            file.as_file().lock().and_then(|()| file.write_all(&text)).at(path.display())?;
-            Ok(Self { locked: file.persist(&path).at(path.display())?, path })
+            let (path, text) = (
+                file.path().with_extension(SERVING),
+                [mountpoint.as_os_str().as_bytes(), source.as_bytes()].join(&0),
+            );
+            file.as_file()
+                .lock()
+                .and_then(|()| file.write_all(&text))
+                .at(path.display())?;
+            Ok(Self {
+                locked: file.persist(&path).at(path.display())?,
+                path,
+            })
         };
-        post().inspect_err(|error| log::warn!("{error}; end this mount with `slicefs unmount`, not `umount`")).ok()
+        post()
+            .inspect_err(|error| {
+                log::warn!("{error}; end this mount with `slicefs unmount`, not `umount`")
+            })
+            .ok()
     }
 
     /// Runs the mount's last publishing, for which new mounts wait however long it takes.
     pub(super) fn end_with<T>(notice: Option<&Self>, publish: impl FnOnce() -> T) -> T {
-        let Some(Self { path, locked }) = notice else { return publish() };
+        let Some(Self { path, locked }) = notice else {
+            return publish();
+        };
         let ending = path.with_extension(ENDING);
         let _ = fs::rename(path, &ending);
         let outcome = publish();
@@ -65,15 +82,27 @@ impl Notice {
 pub(crate) fn wait_for_unmounted(state: &StateDir, source: Option<&str>) {
     let (started, boot) = (Instant::now(), boot());
     let is_awaited = |notice: &PathBuf| {
-        let Some((mountpoint, theirs)) = read(notice, &boot) else { return false };
-        let is_unmounted = || table::all().is_ok_and(|mounts| mounts.iter().all(|mounted| mounted.path != mountpoint));
+        let Some((mountpoint, theirs)) = read(notice, &boot) else {
+            return false;
+        };
+        let is_unmounted = || {
+            table::all().is_ok_and(|mounts| mounts.iter().all(|mounted| mounted.path != mountpoint))
+        };
         source.is_none_or(|ours| theirs.starts_with(ours) || Path::new(ours).starts_with(&theirs))
-            && (notice.extension() == Some(ENDING.as_ref()) || (started.elapsed() < PATIENCE && is_unmounted()))
+            && (notice.extension() == Some(ENDING.as_ref())
+                || (started.elapsed() < PATIENCE && is_unmounted()))
     };
-    let entries = fs::read_dir(state.path().join(FOLDER)).into_iter().flatten().flatten();
+    let entries = fs::read_dir(state.path().join(FOLDER))
+        .into_iter()
+        .flatten()
+        .flatten();
     for notice in entries.map(|entry| entry.path()) {
         // In this order, so that its renaming cannot hide it.
-        while [SERVING, ENDING].map(|stage| notice.with_extension(stage)).iter().any(is_awaited) {
+        while [SERVING, ENDING]
+            .map(|stage| notice.with_extension(stage))
+            .iter()
+            .any(is_awaited)
+        {
             std::thread::sleep(Duration::from_millis(20));
         }
     }
@@ -82,9 +111,13 @@ pub(crate) fn wait_for_unmounted(state: &StateDir, source: Option<&str>) {
 /// The mount point and source of a living daemon on this host. A dead one's notice is deleted.
 fn read(notice: &Path, boot: &str) -> Option<(PathBuf, PathBuf)> {
     match File::open(notice).ok()?.try_lock_shared() {
-        Err(TryLockError::WouldBlock) if notice.file_name()?.as_bytes().starts_with(boot.as_bytes()) => {
+        Err(TryLockError::WouldBlock)
+            if notice.file_name()?.as_bytes().starts_with(boot.as_bytes()) =>
+        {
             let text = fs::read(notice).ok()?;
-            let mut fields = text.split(|byte| *byte == 0).map(|field| PathBuf::from(OsStr::from_bytes(field)));
+            let mut fields = text
+                .split(|byte| *byte == 0)
+                .map(|field| PathBuf::from(OsStr::from_bytes(field)));
             fields.next().zip(fields.next())
         }
         Ok(()) => fs::remove_file(notice).ok().and(None),

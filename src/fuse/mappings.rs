@@ -12,10 +12,21 @@ pub(super) fn reopen_all(paths: &Receiver<PathBuf>) {
     // descriptor of /dev/fuse is closed, so the thread must not hold one.
     // SAFETY: this closes descriptors only in a private copy of the table, and the thread neither owns
     // nor uses any of them. That is why it does not log.
-    if unsafe { libc::syscall(libc::SYS_close_range, 0u32, u32::MAX, libc::CLOSE_RANGE_UNSHARE) } == 0 {
+    if unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            0u32,
+            u32::MAX,
+            libc::CLOSE_RANGE_UNSHARE,
+        )
+    } == 0
+    {
         for path in paths {
             // A file that has lost its name keeps its pages.
-            let _ = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path);
+            let _ = OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
+                .open(path);
         }
     }
 }

@@ -49,7 +49,9 @@ impl Shared {
         // A file that has just been closed counts as open until the kernel has released it.
         for attempts_left in (0..10).rev() {
             match self.detach(false) {
-                Err(error) if error.kind() == Kind::Busy && attempts_left > 0 => std::thread::sleep(TICK / 4),
+                Err(error) if error.kind() == Kind::Busy && attempts_left > 0 => {
+                    std::thread::sleep(TICK / 4)
+                }
                 Err(error) => return self.tree.sync().and(Err(error)),
                 Ok(()) => break,
             }
@@ -60,7 +62,11 @@ impl Shared {
     fn present_path(&self) -> Result<Option<PathBuf>> {
         let mut mounts = table::all()?;
         mounts.retain(|mounted| mounted.device == self.device);
-        Ok(mounts.iter().find(|mounted| mounted.path == self.path).or(mounts.first()).map(|found| found.path.clone()))
+        Ok(mounts
+            .iter()
+            .find(|mounted| mounted.path == self.path)
+            .or(mounts.first())
+            .map(|found| found.path.clone()))
     }
 
     fn detach(&self, is_lazy: bool) -> Result<()> {
@@ -73,12 +79,14 @@ impl Shared {
     }
 
     fn finish(&self) -> &[String] {
-        self.failures.get_or_init(|| Notice::end_with(self.notice.as_ref(), || self.tree.close()))
+        self.failures
+            .get_or_init(|| Notice::end_with(self.notice.as_ref(), || self.tree.close()))
     }
 
     /// Ends the mount even if files are in use.
     fn stop(&self) -> &[String] {
-        self.detach(true).unwrap_or_else(|error| log::error!("{error}"));
+        self.detach(true)
+            .unwrap_or_else(|error| log::error!("{error}"));
         self.finish()
     }
 }
@@ -86,49 +94,86 @@ impl Shared {
 impl Mount {
     /// Returns once the mount is serving.
     pub(crate) fn start(source: Source, mountpoint: &Path, options: &Options) -> Result<Self> {
-        View::check_terms(&options.view).map_err(|error| error.within("--view").with_kind(Kind::Usage))?;
+        View::check_terms(&options.view)
+            .map_err(|error| error.within("--view").with_kind(Kind::Usage))?;
         let address = source.address();
         let path = preflight::check_mountpoint(mountpoint, &address)?;
         let spill_dir = &options.settings.spill_dir;
         Self::check_outside(&path, "--spill-dir", spill_dir)?;
         if *spill_dir != Settings::default().spill_dir {
             if spill_dir.metadata().is_ok_and(|found| !found.is_dir()) {
-                fail!(NotDirectory, "--spill-dir {}: this is a file; give a folder", spill_dir.display());
+                fail!(
+                    NotDirectory,
+                    "--spill-dir {}: this is a file; give a folder",
+                    spill_dir.display()
+                );
             }
-            std::fs::create_dir_all(spill_dir).at(format_args!("--spill-dir {}", spill_dir.display()))?;
+            std::fs::create_dir_all(spill_dir)
+                .at(format_args!("--spill-dir {}", spill_dir.display()))?;
         }
         let engine = Engine::new(options.settings.clone());
         let state = StateDir::new(options.state_dir.as_deref());
-        state.iter().for_each(|state| handover::wait_for_unmounted(state, Some(&address)));
+        state
+            .iter()
+            .for_each(|state| handover::wait_for_unmounted(state, Some(&address)));
         let mut warnings = Vec::new();
         let writeback = if options.writable {
             let state = state?;
             Self::check_outside(&path, "--state-dir", state.path())?;
             state.folder("journals")?;
-            if Path::new(&address).is_dir() && rustix::fs::access(&address, Access::WRITE_OK).is_err() {
+            if Path::new(&address).is_dir()
+                && rustix::fs::access(&address, Access::WRITE_OK).is_err()
+            {
                 warnings.push(format!("{address}: you may not write to this folder; unless you may to its datasets, saves will stay in the journal"));
             }
             Some(WriteBack::new(engine.clone(), state))
         } else {
-            let abandoned =
-                state.ok().filter(StateDir::has_abandoned_writes).map(|state| state.path().display().to_string());
+            let abandoned = state
+                .ok()
+                .filter(StateDir::has_abandoned_writes)
+                .map(|state| state.path().display().to_string());
             warnings.extend(abandoned.map(|state| format!("{state} holds writes that are not published, and that a read-only mount does not show; run `slicefs recover`")));
             None
         };
-        let tree = Arc::new(Tree::new(source, engine.clone(), writeback.clone(), &options.view)?);
+        let tree = Arc::new(Tree::new(
+            source,
+            engine.clone(),
+            writeback.clone(),
+            &options.view,
+        )?);
         if let Some(writeback) = &writeback {
             for reason in writeback.recover(Held::Keep)?.held {
-                engine.report(&error!(Conflict, "an earlier write is held back: {reason}; see `slicefs recover`"));
+                engine.report(&error!(
+                    Conflict,
+                    "an earlier write is held back: {reason}; see `slicefs recover`"
+                ));
             }
         }
 
-        let session = Session::new(Adapter::new(tree.clone(), options), &path, &config(&address, options));
-        let session = session.map_err(|cause| preflight::explain_refusal(&path, options, &cause))?;
-        let notice = writeback.as_ref().and_then(|writeback| Notice::post(&writeback.state, &path, &address));
-        let mounted = table::all()?.into_iter().rfind(|mounted| mounted.path == path);
-        let device = mounted.ok_or_else(|| error!(NotFound, "{}: it was unmounted at once", path.display()))?.device;
-        let shared =
-            Arc::new(Shared { tree, path, notice, device, is_detached: false.into(), failures: OnceLock::new() });
+        let session = Session::new(
+            Adapter::new(tree.clone(), options),
+            &path,
+            &config(&address, options),
+        );
+        let session =
+            session.map_err(|cause| preflight::explain_refusal(&path, options, &cause))?;
+        let notice = writeback
+            .as_ref()
+            .and_then(|writeback| Notice::post(&writeback.state, &path, &address));
+        let mounted = table::all()?
+            .into_iter()
+            .rfind(|mounted| mounted.path == path);
+        let device = mounted
+            .ok_or_else(|| error!(NotFound, "{}: it was unmounted at once", path.display()))?
+            .device;
+        let shared = Arc::new(Shared {
+            tree,
+            path,
+            notice,
+            device,
+            is_detached: false.into(),
+            failures: OnceLock::new(),
+        });
         let control = control::Server::start(&shared.path, shared.clone())?;
         writeback.iter().try_for_each(WriteBack::start_publishing)?;
         let (ticking, serving) = (shared.clone(), shared.clone());
@@ -140,7 +185,9 @@ impl Mount {
                 if !files.is_empty()
                     && let Ok(Some(root)) = ticking.present_path()
                 {
-                    files.iter().for_each(|file| drop(outdated.send(root.join(&**file))));
+                    files
+                        .iter()
+                        .for_each(|file| drop(outdated.send(root.join(&**file))));
                 }
                 std::thread::sleep(TICK);
             }
@@ -148,11 +195,18 @@ impl Mount {
         spawn("serve", move || {
             match session.run() {
                 Ok(()) => *serving.is_detached.lock() = true,
-                Err(cause) => log::error!("{}: the connection to the kernel failed: {cause}", serving.path.display()),
+                Err(cause) => log::error!(
+                    "{}: the connection to the kernel failed: {cause}",
+                    serving.path.display()
+                ),
             }
             serving.stop();
         })?;
-        Ok(Self { shared, control, warnings })
+        Ok(Self {
+            shared,
+            control,
+            warnings,
+        })
     }
 
     /// Publishes everything that has been written, and waits for it.
@@ -203,7 +257,11 @@ impl Drop for Mount {
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).at("a new thread")
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map(drop)
+        .at("a new thread")
 }
 
 fn config(address: &str, options: &Options) -> Config {
@@ -212,7 +270,11 @@ fn config(address: &str, options: &Options) -> Config {
         MountOption::FSName(crate::error::printable(address)),
         // As root, fuser passes the subtype on only in this form.
         MountOption::CUSTOM(format!("subtype={}", table::SUBTYPE)),
-        if options.writable { MountOption::RW } else { MountOption::RO },
+        if options.writable {
+            MountOption::RW
+        } else {
+            MountOption::RO
+        },
         MountOption::NoAtime,
     ];
     if options.allow_other {
@@ -232,7 +294,14 @@ pub(crate) fn detach(path: &Path, is_lazy: bool) -> Result<()> {
             path.display()
         )
     };
-    match rustix::mount::unmount(path, if is_lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() }) {
+    match rustix::mount::unmount(
+        path,
+        if is_lazy {
+            UnmountFlags::DETACH
+        } else {
+            UnmountFlags::empty()
+        },
+    ) {
         Err(Errno::BUSY) => Err(busy()),
         Err(Errno::PERM) => {
             let mut command = Command::new("fusermount3");

@@ -21,15 +21,24 @@ impl Overflow {
 
     /// The bytes are copied only if the job moves to another thread.
     pub(super) fn run_on(&self, bytes: &[u8], job: impl FnOnce(&[u8]) + Send + 'static) {
-        if self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).is_ok() {
+        if self
+            .free
+            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))
+            .is_ok()
+        {
             job(bytes);
             self.free.fetch_add(1, Relaxed);
             return;
         }
         let bytes = bytes.to_vec();
         // A reply that is dropped with its job goes out as EIO.
-        if let Err(cause) = std::thread::Builder::new().name("writer".into()).spawn(move || job(&bytes)) {
-            log::error!("a request has failed for want of a thread: {cause}; use fewer writers at a time");
+        if let Err(cause) = std::thread::Builder::new()
+            .name("writer".into())
+            .spawn(move || job(&bytes))
+        {
+            log::error!(
+                "a request has failed for want of a thread: {cause}; use fewer writers at a time"
+            );
         }
     }
 }

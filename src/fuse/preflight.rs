@@ -11,23 +11,45 @@ pub(super) fn check_mountpoint(mountpoint: &Path, source_address: &str) -> Resul
     let shown = mountpoint.display();
     while let Some(mounted) = table::find(mountpoint)? {
         if !control::is_dead(&mounted) {
-            fail!(Busy, "{shown}: {} is already mounted there; run `slicefs unmount {shown}` first", mounted.source);
+            fail!(
+                Busy,
+                "{shown}: {} is already mounted there; run `slicefs unmount {shown}` first",
+                mounted.source
+            );
         }
         log::warn!("{shown}: clearing away a mount whose daemon has died");
         mount::detach(&mounted.path, true)?;
     }
-    let path = mountpoint.canonicalize().map_err(|cause| match cause.kind() {
-        ErrorKind::NotFound => error!(NotFound, "{shown}: the mount point does not exist; create it with mkdir"),
-        _ => unusable(mountpoint, cause),
-    })?;
-    if !path.metadata().map_err(|cause| unusable(mountpoint, cause))?.is_dir() {
-        fail!(NotDirectory, "{shown}: the mount point is not a folder; give an empty folder");
+    let path = mountpoint
+        .canonicalize()
+        .map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound => error!(
+                NotFound,
+                "{shown}: the mount point does not exist; create it with mkdir"
+            ),
+            _ => unusable(mountpoint, cause),
+        })?;
+    if !path
+        .metadata()
+        .map_err(|cause| unusable(mountpoint, cause))?
+        .is_dir()
+    {
+        fail!(
+            NotDirectory,
+            "{shown}: the mount point is not a folder; give an empty folder"
+        );
     }
     if path.starts_with(source_address) {
-        fail!(Invalid, "{shown}: the mount point is inside its own source; give a folder outside {source_address}");
+        fail!(
+            Invalid,
+            "{shown}: the mount point is inside its own source; give a folder outside {source_address}"
+        );
     }
     if path.read_dir().at(&shown)?.next().is_some() {
-        fail!(Exists, "{shown}: the mount point is not empty; give an empty folder");
+        fail!(
+            Exists,
+            "{shown}: the mount point is not empty; give an empty folder"
+        );
     }
     Ok(path)
 }
@@ -36,7 +58,10 @@ fn unusable(mountpoint: &Path, cause: std::io::Error) -> Error {
     let shown = mountpoint.display();
     match cause.kind() {
         ErrorKind::NotConnected => {
-            error!(Io, "{shown}: another program left a dead mount there; remove it with `fusermount3 -uz {shown}`")
+            error!(
+                Io,
+                "{shown}: another program left a dead mount there; remove it with `fusermount3 -uz {shown}`"
+            )
         }
         _ => Error::io(&shown, cause),
     }
@@ -45,22 +70,38 @@ fn unusable(mountpoint: &Path, cause: std::io::Error) -> Error {
 impl Mount {
     /// The daemon would wait on itself if it kept files inside its own mount.
     pub(crate) fn check_outside(mountpoint: &Path, flag: &str, place: &Path) -> Result<()> {
-        let Ok(mountpoint) = mountpoint.canonicalize() else { return Ok(()) };
+        let Ok(mountpoint) = mountpoint.canonicalize() else {
+            return Ok(());
+        };
         let absolute = std::path::absolute(place).at(place.display())?;
-        let existing = absolute.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+        let existing = absolute
+            .ancestors()
+            .find_map(|ancestor| ancestor.canonicalize().ok());
         if existing.is_some_and(|real| real.starts_with(mountpoint)) {
-            fail!(Invalid, "{}: {flag} is inside the mount point; give a place outside it", place.display());
+            fail!(
+                Invalid,
+                "{}: {flag} is inside the mount point; give a place outside it",
+                place.display()
+            );
         }
         Ok(())
     }
 }
 
 /// Explains why the kernel or `fusermount3` would not mount.
-pub(super) fn explain_refusal(mountpoint: &Path, options: &Options, cause: &std::io::Error) -> Error {
+pub(super) fn explain_refusal(
+    mountpoint: &Path,
+    options: &Options,
+    cause: &std::io::Error,
+) -> Error {
     const CONTAINER: &str = "start the container with --device /dev/fuse --cap-add SYS_ADMIN";
     let is_root = rustix::process::geteuid().is_root();
-    let device =
-        std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse").map(drop).map_err(|cause| cause.kind());
+    let device = std::fs::OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .map(drop)
+        .map_err(|cause| cause.kind());
     let cause = cause.to_string().trim().replace('\n', "; ");
     let explanation = match device {
         Err(ErrorKind::NotFound) => {
@@ -83,5 +124,9 @@ pub(super) fn explain_refusal(mountpoint: &Path, options: &Options, cause: &std:
         }
         Ok(()) => format!("{cause}; the mount point has to be a folder that you may write to"),
     };
-    error!(Denied, "cannot mount on {}: {explanation}", mountpoint.display())
+    error!(
+        Denied,
+        "cannot mount on {}: {explanation}",
+        mountpoint.display()
+    )
 }

@@ -18,7 +18,8 @@ impl Replies {
         if let Some(spare) = self.0.lock().pop().filter(|spare| spare.len() >= len) {
             return Ok(spare);
         }
-        let buffer = MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE)).at("memory for a reply")?;
+        let buffer =
+            MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE)).at("memory for a reply")?;
         // Only advice. The kernel pins a huge page faster than the small pages that it stands for.
         let _ = buffer.advise(Advice::HugePage);
         Ok(buffer)

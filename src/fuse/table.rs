@@ -30,24 +30,33 @@ fn unescape(field: &[u8]) -> OsString {
 
 fn parse(line: &[u8]) -> Option<Mounted> {
     let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
-    let &[_, _, device, _, path, .., kind, source, options] = &fields[..] else { return None };
+    let &[_, _, device, _, path, .., kind, source, options] = &fields[..] else {
+        return None;
+    };
     let options = String::from_utf8_lossy(options);
     (kind.strip_prefix(b"fuse.")? == SUBTYPE.as_bytes()).then_some(Mounted {
         path: unescape(path).into(),
         source: unescape(source).to_string_lossy().into_owned(),
         device: String::from_utf8_lossy(device).into_owned(),
-        owner: options.split(',').find_map(|option| option.strip_prefix("user_id=")?.parse().ok())?,
+        owner: options
+            .split(',')
+            .find_map(|option| option.strip_prefix("user_id=")?.parse().ok())?,
     })
 }
 
 /// Every slicefs mount, oldest first.
 pub(crate) fn all() -> Result<Vec<Mounted>> {
     const TABLE: &str = "/proc/self/mountinfo";
-    Ok(std::fs::read(TABLE).at(TABLE)?.split(|byte| *byte == b'\n').filter_map(parse).collect())
+    Ok(std::fs::read(TABLE)
+        .at(TABLE)?
+        .split(|byte| *byte == b'\n')
+        .filter_map(parse)
+        .collect())
 }
 
 pub(crate) fn find(mountpoint: &Path) -> Result<Option<Mounted>> {
-    let absolute = std::path::absolute(mountpoint).at(format_args!("'{}'", mountpoint.display()))?;
+    let absolute =
+        std::path::absolute(mountpoint).at(format_args!("'{}'", mountpoint.display()))?;
     let beside = absolute
         .parent()
         .zip(absolute.file_name())
@@ -55,5 +64,7 @@ pub(crate) fn find(mountpoint: &Path) -> Result<Option<Mounted>> {
     let mounts = all()?;
     let at = |path: PathBuf| mounts.iter().rfind(|mounted| mounted.path == path).cloned();
     // Resolving the last component asks the mount, so that comes last.
-    Ok(beside.and_then(at).or_else(|| absolute.canonicalize().ok().and_then(at)))
+    Ok(beside
+        .and_then(at)
+        .or_else(|| absolute.canonicalize().ok().and_then(at)))
 }

@@ -23,7 +23,9 @@ pub(crate) enum Dtype {
 impl Dtype {
     pub(crate) const ALL: [Self; 14] = {
         use Dtype::*;
-        [Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, F32, F64, C64, C128]
+        [
+            Bool, U8, U16, U32, U64, I8, I16, I32, I64, F16, F32, F64, C64, C128,
+        ]
     };
 
     /// NumPy's name, its kind letter and the size in bytes.
@@ -60,7 +62,9 @@ impl Dtype {
     }
 
     pub(crate) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name))
+        Self::ALL
+            .into_iter()
+            .find(|dtype| dtype.name().eq_ignore_ascii_case(name))
     }
 
     /// NumPy's little-endian type string, such as `<u2` or `|u1`.
@@ -72,16 +76,26 @@ impl Dtype {
     /// Parses a NumPy type string into the type and whether it is big-endian.
     pub(crate) fn from_type_string(text: &str) -> Option<(Self, bool)> {
         let code = text.strip_prefix(['<', '>', '|', '=']).unwrap_or(text);
-        let dtype = Self::ALL.into_iter().find(|dtype| dtype.type_string()[1..] == *code)?;
+        let dtype = Self::ALL
+            .into_iter()
+            .find(|dtype| dtype.type_string()[1..] == *code)?;
         Some((dtype, text.starts_with('>')))
     }
 
     /// Turns whole voxels from one byte order into the other.
     pub(crate) fn swap_bytes(self, voxels: &mut [u8]) {
         fn swap<const N: usize>(bytes: &mut [u8]) {
-            bytes.as_chunks_mut::<N>().0.iter_mut().for_each(|number| number.reverse());
+            bytes
+                .as_chunks_mut::<N>()
+                .0
+                .iter_mut()
+                .for_each(|number| number.reverse());
         }
-        match if self.kind() == 'c' { self.size() / 2 } else { self.size() } {
+        match if self.kind() == 'c' {
+            self.size() / 2
+        } else {
+            self.size()
+        } {
             2 => swap::<2>(voxels),
             4 => swap::<4>(voxels),
             8 => swap::<8>(voxels),

@@ -16,20 +16,39 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub(crate) fn new(shape: &[u64], cell: &[u64]) -> Self {
-        Self { shape: shape.into(), cell: cell.into(), offset: shape.iter().map(|_| 0).collect() }
+        Self {
+            shape: shape.into(),
+            cell: cell.into(),
+            offset: shape.iter().map(|_| 0).collect(),
+        }
     }
 
     /// The grid whose cells are `factors` of these cells along each axis.
     pub(crate) fn coarsened(&self, factors: &[u64]) -> Self {
-        let cell = self.cell.iter().zip(factors).map(|(len, factor)| len.saturating_mul(*factor)).collect();
-        Self { cell, ..self.clone() }
+        let cell = self
+            .cell
+            .iter()
+            .zip(factors)
+            .map(|(len, factor)| len.saturating_mul(*factor))
+            .collect();
+        Self {
+            cell,
+            ..self.clone()
+        }
     }
 
     /// The indexes of the cells that `region` touches.
     pub(crate) fn cells_of(&self, region: &Region) -> Region {
         Region::from_ranges((0..self.shape.len()).map(|axis| {
-            let (start, end) = (region.start[axis] + self.offset[axis], region.end[axis] + self.offset[axis]);
-            if start == end { 0..0 } else { start / self.cell[axis]..end.div_ceil(self.cell[axis]) }
+            let (start, end) = (
+                region.start[axis] + self.offset[axis],
+                region.end[axis] + self.offset[axis],
+            );
+            if start == end {
+                0..0
+            } else {
+                start / self.cell[axis]..end.div_ceil(self.cell[axis])
+            }
         }))
     }
 
@@ -39,11 +58,20 @@ impl Grid {
     }
 
     /// The cells that hold a voxel of `lattice`, in C order. A long step skips cells.
-    pub(crate) fn cells_touching(&self, lattice: &Lattice) -> impl Iterator<Item = Position> + use<> {
+    pub(crate) fn cells_touching(
+        &self,
+        lattice: &Lattice,
+    ) -> impl Iterator<Item = Position> + use<> {
         let hull = self.cells_of(&lattice.bounds());
         let skips = |axis: usize| lattice.0[axis].step > self.cell[axis];
         let counts: Position = (0..hull.rank())
-            .map(|axis| if skips(axis) { lattice.0[axis].len } else { hull.end[axis] - hull.start[axis] })
+            .map(|axis| {
+                if skips(axis) {
+                    lattice.0[axis].len
+                } else {
+                    hull.end[axis] - hull.start[axis]
+                }
+            })
             .collect();
         let (grid, lattice) = (self.clone(), lattice.clone());
         Region::whole(&counts).positions().map(move |mut cell| {
@@ -68,7 +96,10 @@ impl Grid {
     pub(crate) fn region(&self, index: &[u64]) -> Region {
         Region::from_ranges(index.iter().enumerate().map(|(axis, &index)| {
             let edge = |index: u64| {
-                index.saturating_mul(self.cell[axis]).saturating_sub(self.offset[axis]).min(self.shape[axis])
+                index
+                    .saturating_mul(self.cell[axis])
+                    .saturating_sub(self.offset[axis])
+                    .min(self.shape[axis])
             };
             edge(index)..edge(index + 1)
         }))

@@ -32,7 +32,12 @@ impl Placement {
             }
             stride *= len;
         }
-        Self { lattice: selection.lattice(), offset, strides, item_size }
+        Self {
+            lattice: selection.lattice(),
+            offset,
+            strides,
+            item_size,
+        }
     }
 
     /// The dataset's voxels within a decoded chunk, which always has the cell's full shape.
@@ -45,12 +50,22 @@ impl Placement {
             offset += ((region.start[axis] + grid.offset[axis]) % grid.cell[axis]) as i64 * stride;
             stride *= grid.cell[axis] as i64;
         }
-        Self { lattice: (&region).into(), offset, strides, item_size }
+        Self {
+            lattice: (&region).into(),
+            offset,
+            strides,
+            item_size,
+        }
     }
 
     /// One voxel that stands for every voxel of `lattice`.
     pub(crate) fn constant(lattice: Lattice, item_size: usize) -> Self {
-        Self { strides: smallvec![0; lattice.0.len()], lattice, offset: 0, item_size }
+        Self {
+            strides: smallvec![0; lattice.0.len()],
+            lattice,
+            offset: 0,
+            item_size,
+        }
     }
 
     pub(crate) fn lattice(&self) -> &Lattice {
@@ -65,26 +80,51 @@ impl Placement {
 
     /// Only the voxels that are also in `wanted`.
     pub(crate) fn restrict(&self, wanted: &Lattice) -> Option<Self> {
-        self.lattice.intersect(wanted).map(|shared| self.narrowed(shared))
+        self.lattice
+            .intersect(wanted)
+            .map(|shared| self.narrowed(shared))
     }
 
     fn narrowed(&self, subset: Lattice) -> Self {
         let mut offset = self.offset;
-        let strides = (subset.0.iter().enumerate()).map(|(axis, some)| self.follow(axis, *some, &mut offset)).collect();
-        Self { lattice: subset, offset, strides, item_size: self.item_size }
+        let strides = (subset.0.iter().enumerate())
+            .map(|(axis, some)| self.follow(axis, *some, &mut offset))
+            .collect();
+        Self {
+            lattice: subset,
+            offset,
+            strides,
+            item_size: self.item_size,
+        }
     }
 
     /// Moves `offset` to the first of `some` of an axis's positions, and gives their stride.
     fn follow(&self, axis: usize, some: Run, offset: &mut i64) -> i64 {
         let (all, stride) = (self.lattice.0[axis], self.strides[axis]);
-        let steps = |distance: u64| (if all.step > 1 { distance / all.step } else { distance }) as i64;
+        let steps = |distance: u64| {
+            (if all.step > 1 {
+                distance / all.step
+            } else {
+                distance
+            }) as i64
+        };
         *offset += steps(some.start - all.start) * stride;
-        if some.len > 1 { stride * steps(some.step) } else { 0 }
+        if some.len > 1 {
+            stride * steps(some.step)
+        } else {
+            0
+        }
     }
 
     /// The bytes from the first voxel in the buffer to the last.
     pub(crate) fn byte_range(&self) -> Range<u64> {
-        let reaches = || self.lattice.0.iter().zip(&self.strides).map(|(run, stride)| (run.len as i64 - 1) * stride);
+        let reaches = || {
+            self.lattice
+                .0
+                .iter()
+                .zip(&self.strides)
+                .map(|(run, stride)| (run.len as i64 - 1) * stride)
+        };
         let low = self.offset + reaches().filter(|reach| *reach < 0).sum::<i64>();
         let high = self.offset + reaches().filter(|reach| *reach > 0).sum::<i64>();
         low as u64..high as u64 + self.item_size as u64
@@ -107,17 +147,30 @@ impl Placement {
         let (mut from_offset, mut to_offset, mut loops) = (self.offset, to.offset, SmallVec::new());
         for (axis, (ours, theirs)) in self.lattice.0.iter().zip(&to.lattice.0).enumerate() {
             let shared = ours.intersect(*theirs)?;
-            let (from, to) = (self.follow(axis, shared, &mut from_offset), to.follow(axis, shared, &mut to_offset));
+            let (from, to) = (
+                self.follow(axis, shared, &mut from_offset),
+                to.follow(axis, shared, &mut to_offset),
+            );
             if shared.len > 1 {
-                loops.push(Loop { count: shared.len as usize, from: from as isize, to: to as isize });
+                loops.push(Loop {
+                    count: shared.len as usize,
+                    from: from as isize,
+                    to: to as isize,
+                });
             }
         }
-        Some(Transfer::new(from_offset as isize, to_offset as isize, self.item_size, loops))
+        Some(Transfer::new(
+            from_offset as isize,
+            to_offset as isize,
+            self.item_size,
+            loops,
+        ))
     }
 
     /// Copies the voxels that `source`, laid out as `self`, shares with `target`, laid out as `to`.
     pub(crate) fn copy(&self, source: &[u8], to: &Self, target: &mut [u8]) {
-        self.transfer(to).inspect(|transfer| transfer.copy(source, target));
+        self.transfer(to)
+            .inspect(|transfer| transfer.copy(source, target));
     }
 }
 
@@ -126,6 +179,8 @@ pub(crate) fn fill(target: &mut [u8], value: &[u8]) {
     if value.iter().all(|byte| *byte == value[0]) {
         target.fill(value[0]);
     } else {
-        target.chunks_exact_mut(value.len()).for_each(|voxel| voxel.copy_from_slice(value));
+        target
+            .chunks_exact_mut(value.len())
+            .for_each(|voxel| voxel.copy_from_slice(value));
     }
 }

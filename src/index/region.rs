@@ -10,7 +10,9 @@ pub(crate) fn element_count(shape: &[u64]) -> Option<u64> {
     if shape.contains(&0) {
         return Some(0);
     }
-    shape.iter().try_fold(1u64, |count, &len| count.checked_mul(len))
+    shape
+        .iter()
+        .try_fold(1u64, |count, &len| count.checked_mul(len))
 }
 
 /// A half-open box. `start <= end` on every axis.
@@ -22,11 +24,17 @@ pub(crate) struct Region {
 
 impl Region {
     pub(crate) fn whole(shape: &[u64]) -> Self {
-        Self { start: smallvec![0; shape.len()], end: shape.into() }
+        Self {
+            start: smallvec![0; shape.len()],
+            end: shape.into(),
+        }
     }
 
     pub(crate) fn from_ranges(ranges: impl IntoIterator<Item = std::ops::Range<u64>>) -> Self {
-        let (start, end) = ranges.into_iter().map(|range| (range.start, range.end.max(range.start))).unzip();
+        let (start, end) = ranges
+            .into_iter()
+            .map(|range| (range.start, range.end.max(range.start)))
+            .unzip();
         Self { start, end }
     }
 
@@ -35,7 +43,11 @@ impl Region {
     }
 
     pub(crate) fn shape(&self) -> Position {
-        self.start.iter().zip(&self.end).map(|(start, end)| end - start).collect()
+        self.start
+            .iter()
+            .zip(&self.end)
+            .map(|(start, end)| end - start)
+            .collect()
     }
 
     /// Saturates, so a box too large to count never passes for a small one.
@@ -44,17 +56,17 @@ impl Region {
     }
 
     pub(crate) fn intersect(&self, other: &Self) -> Option<Self> {
-        let shared = Self::from_ranges(
-            (0..self.rank()).map(|axis| self.start[axis].max(other.start[axis])..self.end[axis].min(other.end[axis])),
-        );
+        let shared = Self::from_ranges((0..self.rank()).map(|axis| {
+            self.start[axis].max(other.start[axis])..self.end[axis].min(other.end[axis])
+        }));
         (shared.count() > 0).then_some(shared)
     }
 
     /// The smallest box that holds both.
     pub(crate) fn hull(&self, other: &Self) -> Self {
-        Self::from_ranges(
-            (0..self.rank()).map(|axis| self.start[axis].min(other.start[axis])..self.end[axis].max(other.end[axis])),
-        )
+        Self::from_ranges((0..self.rank()).map(|axis| {
+            self.start[axis].min(other.start[axis])..self.end[axis].max(other.end[axis])
+        }))
     }
 
     /// The position that comes `number`th in C order.
@@ -70,8 +82,9 @@ impl Region {
 
     /// The inverse of [`Self::nth`].
     pub(crate) fn number_of(&self, position: &[u64]) -> u64 {
-        (0..self.rank())
-            .fold(0, |number, axis| number * (self.end[axis] - self.start[axis]) + (position[axis] - self.start[axis]))
+        (0..self.rank()).fold(0, |number, axis| {
+            number * (self.end[axis] - self.start[axis]) + (position[axis] - self.start[axis])
+        })
     }
 
     /// Every position, in C order.
@@ -90,7 +103,10 @@ pub(crate) fn flat_range_to_regions(shape: &[u64], range: std::ops::Range<u64>) 
     let mut next = range.start;
     while next < end {
         let start = whole.nth(next);
-        let mut region = Region { end: start.iter().map(|at| at + 1).collect(), start };
+        let mut region = Region {
+            end: start.iter().map(|at| at + 1).collect(),
+            start,
+        };
         let mut count = 1;
         for axis in (0..shape.len()).rev() {
             let taken = (shape[axis] - region.start[axis]).min((end - next) / count);

@@ -16,16 +16,27 @@ struct Plain {
 /// Every combination, in C order.
 fn product(axes: &[Vec<u64>]) -> Vec<Vec<u64>> {
     axes.iter().fold(vec![vec![]], |heads, axis| {
-        heads.iter().flat_map(|head| axis.iter().map(move |at| [head, &[*at][..]].concat())).collect()
+        heads
+            .iter()
+            .flat_map(|head| axis.iter().map(move |at| [head, &[*at][..]].concat()))
+            .collect()
     })
 }
 
 fn positions(shape: &[u64]) -> Vec<Vec<u64>> {
-    product(&shape.iter().map(|len| (0..*len).collect()).collect::<Vec<_>>())
+    product(
+        &shape
+            .iter()
+            .map(|len| (0..*len).collect())
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn flat(shape: &[u64], position: &[u64]) -> usize {
-    shape.iter().zip(position).fold(0, |number, (len, at)| number * len + at) as usize
+    shape
+        .iter()
+        .zip(position)
+        .fold(0, |number, (len, at)| number * len + at) as usize
 }
 
 /// Python's `range(len)[start:stop:step]`, by walking.
@@ -38,29 +49,56 @@ fn walk(len: u64, start: Option<i64>, stop: Option<i64>, step: i64) -> Vec<u64> 
         let bound = if bound < 0 { bound + len as i64 } else { bound };
         if step > 0 { at < bound } else { at > bound }
     };
-    order.retain(|&at| start.is_none_or(|start| !is_before(at, start)) && stop.is_none_or(|stop| is_before(at, stop)));
-    order.into_iter().step_by(step.unsigned_abs() as usize).map(|at| at as u64).collect()
+    order.retain(|&at| {
+        start.is_none_or(|start| !is_before(at, start))
+            && stop.is_none_or(|stop| is_before(at, stop))
+    });
+    order
+        .into_iter()
+        .step_by(step.unsigned_abs() as usize)
+        .map(|at| at as u64)
+        .collect()
 }
 
 impl Plain {
     fn whole(shape: &[u64]) -> Self {
-        Self { shape: shape.into(), elements: positions(shape) }
+        Self {
+            shape: shape.into(),
+            elements: positions(shape),
+        }
     }
 
     fn of(selection: &Selection) -> Self {
         let source = |shown: Vec<u64>| {
-            let along = |axis| selection.axes().iter().position(|each| *each == Some(axis)).map_or(0, |at| shown[at]);
-            selection.spans().iter().enumerate().map(|(axis, span)| span.at(along(axis))).collect()
+            let along = |axis| {
+                selection
+                    .axes()
+                    .iter()
+                    .position(|each| *each == Some(axis))
+                    .map_or(0, |at| shown[at])
+            };
+            selection
+                .spans()
+                .iter()
+                .enumerate()
+                .map(|(axis, span)| span.at(along(axis)))
+                .collect()
         };
         Self {
             shape: selection.shape().to_vec(),
-            elements: positions(&selection.shape()).into_iter().map(source).collect(),
+            elements: positions(&selection.shape())
+                .into_iter()
+                .map(source)
+                .collect(),
         }
     }
 
     /// `None` where NumPy raises an error.
     fn select(&self, indexes: &[Index]) -> Option<Self> {
-        let named = indexes.iter().filter(|index| matches!(index, Index::At(_) | Index::Slice { .. })).count();
+        let named = indexes
+            .iter()
+            .filter(|index| matches!(index, Index::At(_) | Index::Slice { .. }))
+            .count();
         let mut indexes = indexes.to_vec();
         let gap = indexes.iter().position(|index| *index == Index::Ellipsis);
         indexes.splice(
@@ -73,8 +111,11 @@ impl Plain {
             match index {
                 Index::Ellipsis | Index::Slice { step: 0, .. } => return None,
                 Index::NewAxis => shape.push(1),
-                Index::At(at) => picks
-                    .push(vec![(0..len).find(|&each| [0, len as i64].iter().any(|wrap| each as i64 - wrap == at))?]),
+                Index::At(at) => {
+                    picks.push(vec![(0..len).find(|&each| {
+                        [0, len as i64].iter().any(|wrap| each as i64 - wrap == at)
+                    })?])
+                }
                 Index::Slice { start, stop, step } => {
                     picks.push(walk(len, start, stop, step));
                     shape.push(picks[picks.len() - 1].len() as u64);
@@ -83,13 +124,20 @@ impl Plain {
         }
         Some(Self {
             shape,
-            elements: product(&picks).iter().map(|at| self.elements[flat(&self.shape, at)].clone()).collect(),
+            elements: product(&picks)
+                .iter()
+                .map(|at| self.elements[flat(&self.shape, at)].clone())
+                .collect(),
         })
     }
 }
 
 fn members(lattice: &Lattice) -> Vec<Vec<u64>> {
-    let axis = |run: &Run| (0..run.len).map(|number| run.start + number * run.step).collect();
+    let axis = |run: &Run| {
+        (0..run.len)
+            .map(|number| run.start + number * run.step)
+            .collect()
+    };
     product(&lattice.0.iter().map(axis).collect::<Vec<_>>())
 }
 
@@ -115,34 +163,70 @@ fn shape() -> impl Strategy<Value = Vec<u64>> {
 }
 
 fn lattice(rank: usize) -> impl Strategy<Value = Lattice> {
-    vec((0..6u64, 1..7u64, 1..7u64), rank)
-        .prop_map(|runs| Lattice(runs.into_iter().map(|(start, step, len)| Run { start, step, len }).collect()))
+    vec((0..6u64, 1..7u64, 1..7u64), rank).prop_map(|runs| {
+        Lattice(
+            runs.into_iter()
+                .map(|(start, step, len)| Run { start, step, len })
+                .collect(),
+        )
+    })
 }
 
 fn region(rank: usize) -> impl Strategy<Value = Region> {
-    vec((0..6u64, 0..8u64), rank).prop_map(|axes| Region::from_ranges(axes.into_iter().map(|(at, len)| at..at + len)))
+    vec((0..6u64, 0..8u64), rank)
+        .prop_map(|axes| Region::from_ranges(axes.into_iter().map(|(at, len)| at..at + len)))
 }
 
 /// Of a 3-dimensional array, never empty, and with its axes in any order.
 fn selection() -> impl Strategy<Value = Selection> {
-    (lattice(3), vec(any::<bool>(), 3), Just(vec![0, 1, 2]).prop_shuffle()).prop_map(|(lattice, flips, order)| {
-        let flip = |flips: &bool| Index::Slice { start: None, stop: None, step: if *flips { -1 } else { 1 } };
-        Selection::of_lattice(&lattice).select(&flips.iter().map(flip).collect::<Vec<_>>()).unwrap().transpose(&order)
-    })
+    (
+        lattice(3),
+        vec(any::<bool>(), 3),
+        Just(vec![0, 1, 2]).prop_shuffle(),
+    )
+        .prop_map(|(lattice, flips, order)| {
+            let flip = |flips: &bool| Index::Slice {
+                start: None,
+                stop: None,
+                step: if *flips { -1 } else { 1 },
+            };
+            Selection::of_lattice(&lattice)
+                .select(&flips.iter().map(flip).collect::<Vec<_>>())
+                .unwrap()
+                .transpose(&order)
+        })
 }
 
 /// A grid, and a lattice within it.
 fn grid() -> impl Strategy<Value = (Grid, Lattice)> {
     (lattice(2), vec((0..3u64, 1..6u64, 0..9u64), 2)).prop_map(|(lattice, axes)| {
-        let shape = lattice.0.iter().zip(&axes).map(|(run, axis)| run.end() + axis.0).collect();
+        let shape = lattice
+            .0
+            .iter()
+            .zip(&axes)
+            .map(|(run, axis)| run.end() + axis.0)
+            .collect();
         let (cell, offset) = axes.iter().map(|axis| (axis.1, axis.2)).unzip();
-        (Grid { shape, cell, offset }, lattice)
+        (
+            Grid {
+                shape,
+                cell,
+                offset,
+            },
+            lattice,
+        )
     })
 }
 
 /// A voxel of `size` bytes that tells its position.
 fn voxel(position: &[u64], size: usize) -> Vec<u8> {
-    (0..size).map(|byte| position.iter().fold(byte as u64 + 1, |hash, at| hash * 37 + at) as u8).collect()
+    (0..size)
+        .map(|byte| {
+            position
+                .iter()
+                .fold(byte as u64 + 1, |hash, at| hash * 37 + at) as u8
+        })
+        .collect()
 }
 
 proptest! {

@@ -33,11 +33,17 @@ impl Tiling {
     }
 
     pub(crate) fn halo(&self, axis: usize) -> u64 {
-        if let Cut::Blocks { halo, .. } = self.cuts[axis] { halo } else { 0 }
+        if let Cut::Blocks { halo, .. } = self.cuts[axis] {
+            halo
+        } else {
+            0
+        }
     }
 
     pub(crate) fn is_tiled(&self) -> bool {
-        self.cuts.iter().any(|cut| matches!(cut, Cut::Blocks { .. }))
+        self.cuts
+            .iter()
+            .any(|cut| matches!(cut, Cut::Blocks { .. }))
     }
 
     pub(crate) fn has_halo(&self) -> bool {
@@ -63,7 +69,8 @@ impl Tiling {
         let core = self.core(cell);
         Region::from_ranges((0..cell.len()).map(|axis| {
             let halo = self.halo(axis);
-            core.start[axis].saturating_sub(halo)..core.end[axis].saturating_add(halo).min(self.shape[axis])
+            core.start[axis].saturating_sub(halo)
+                ..core.end[axis].saturating_add(halo).min(self.shape[axis])
         }))
     }
 
@@ -76,7 +83,8 @@ impl Tiling {
                 Cut::Blocks { size, halo } => halo.div_ceil(*size).max(1),
                 _ => u64::from(!self.is_tiled()),
             };
-            cell[axis].saturating_sub(steps)..(cell[axis] + 1).saturating_add(steps).min(cells.end[axis])
+            cell[axis].saturating_sub(steps)
+                ..(cell[axis] + 1).saturating_add(steps).min(cells.end[axis])
         }));
         around.positions().filter(move |other| *other != cell)
     }
@@ -91,23 +99,39 @@ impl Span {
         }
         let stride = self.step.unsigned_abs();
         let (below, above) = (self.start / stride, (len - 1 - self.start) / stride);
-        let (before, start) =
-            if self.step > 0 { (below, self.start - below * stride) } else { (above, self.start + above * stride) };
-        (Self { start, step: self.step, len: below + 1 + above }, before)
+        let (before, start) = if self.step > 0 {
+            (below, self.start - below * stride)
+        } else {
+            (above, self.start + above * stride)
+        };
+        (
+            Self {
+                start,
+                step: self.step,
+                len: below + 1 + above,
+            },
+            before,
+        )
     }
 
     /// The elements whose source position is below `end`.
     pub(crate) fn below(self, end: u64) -> Self {
         let (low, stride) = (self.ascending().start, self.step.unsigned_abs());
         let len = end.saturating_sub(low).div_ceil(stride).min(self.len);
-        self.compose(Self { start: if self.step > 0 { 0 } else { self.len - len }, step: 1, len })
+        self.compose(Self {
+            start: if self.step > 0 { 0 } else { self.len - len },
+            step: 1,
+            len,
+        })
     }
 }
 
 impl Region {
     /// Disjoint boxes that make up what `other` leaves of this one.
     pub(crate) fn without(&self, other: &Self) -> Vec<Self> {
-        let Some(shared) = self.intersect(other) else { return vec![self.clone()] };
+        let Some(shared) = self.intersect(other) else {
+            return vec![self.clone()];
+        };
         let (mut rest, mut pieces) = (self.clone(), Vec::new());
         for axis in 0..self.rank() {
             let (mut low, mut high) = (rest.clone(), rest.clone());

@@ -9,7 +9,11 @@ pub(super) struct Loop {
     pub(super) to: isize,
 }
 
-const ONCE: Loop = Loop { count: 1, from: 0, to: 0 };
+const ONCE: Loop = Loop {
+    count: 1,
+    from: 0,
+    to: 0,
+};
 /// The processor does not foresee writes that jump from row to row, so it is told this far ahead.
 const ROWS_AHEAD: isize = 8;
 
@@ -24,14 +28,26 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(from: isize, to: isize, mut piece: usize, mut loops: SmallVec<[Loop; 6]>) -> Self {
+    pub(super) fn new(
+        from: isize,
+        to: isize,
+        mut piece: usize,
+        mut loops: SmallVec<[Loop; 6]>,
+    ) -> Self {
         loops.sort_by_key(|each| std::cmp::Reverse(each.to.abs()));
-        while let Some(inner) = loops.last().filter(|inner| inner.from == piece as isize && inner.to == piece as isize)
+        while let Some(inner) = loops
+            .last()
+            .filter(|inner| inner.from == piece as isize && inner.to == piece as isize)
         {
             piece *= inner.count;
             loops.pop();
         }
-        Self { from, to, piece, loops }
+        Self {
+            from,
+            to,
+            piece,
+            loops,
+        }
     }
 
     /// Joins evenly spaced transfers of one shape, so that neighbouring chunks fill the target row
@@ -40,13 +56,20 @@ impl Transfer {
         let mut transfers = transfers.peekable();
         std::iter::from_fn(move || {
             let (mut first, mut across) = (transfers.next()?, ONCE);
-            while let Some(next) =
-                transfers.peek().filter(|next| next.piece == first.piece && next.loops == first.loops)
+            while let Some(next) = transfers
+                .peek()
+                .filter(|next| next.piece == first.piece && next.loops == first.loops)
             {
-                let (from, to, count) = (next.from - first.from, next.to - first.to, across.count as isize);
+                let (from, to, count) = (
+                    next.from - first.from,
+                    next.to - first.to,
+                    across.count as isize,
+                );
                 match across.count {
                     1 => across = Loop { count: 2, from, to },
-                    _ if (from, to) == (across.from * count, across.to * count) => across.count += 1,
+                    _ if (from, to) == (across.from * count, across.to * count) => {
+                        across.count += 1
+                    }
                     _ => break,
                 }
                 transfers.next();
@@ -66,7 +89,10 @@ impl Transfer {
         for each in &self.loops {
             let steps = |&(from, to): &(usize, usize)| {
                 (0..each.count as isize).map(move |step| {
-                    (from.wrapping_add_signed(step * each.from), to.wrapping_add_signed(step * each.to))
+                    (
+                        from.wrapping_add_signed(step * each.from),
+                        to.wrapping_add_signed(step * each.to),
+                    )
                 })
             };
             starts = starts.iter().flat_map(steps).collect();
@@ -102,7 +128,11 @@ impl Transfer {
             [outer, inner] => (outer, inner),
             [outer, ..] => {
                 for step in 0..outer.count as isize {
-                    self.run::<PIECE>(&loops[1..], (source, from + step * outer.from), (target, to + step * outer.to));
+                    self.run::<PIECE>(
+                        &loops[1..],
+                        (source, from + step * outer.from),
+                        (target, to + step * outer.to),
+                    );
                 }
                 return;
             }
@@ -112,7 +142,9 @@ impl Transfer {
             for _ in 0..inner.count {
                 if PIECE >= 32 {
                     let ahead = target.as_ptr().wrapping_offset(to + ROWS_AHEAD * outer.to);
-                    (0..PIECE).step_by(64).for_each(|line| prefetch(ahead.wrapping_add(line)));
+                    (0..PIECE)
+                        .step_by(64)
+                        .for_each(|line| prefetch(ahead.wrapping_add(line)));
                 }
                 target[to as usize..][..piece].copy_from_slice(&source[from as usize..][..piece]);
                 from += inner.from;

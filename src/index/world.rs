@@ -12,14 +12,26 @@ pub(crate) struct Axis {
 
 impl Axis {
     pub(crate) fn named(name: impl Into<String>) -> Self {
-        Self { name: name.into(), scale: None, voxel_offset: 0 }
+        Self {
+            name: name.into(),
+            scale: None,
+            voxel_offset: 0,
+        }
     }
 
     /// The axes of a store that names none: the tail of `t c z y x`, with `d0 d1 ...` in front.
     pub(crate) fn defaults(rank: usize) -> Vec<Self> {
         const USUAL: [&str; 5] = ["t", "c", "z", "y", "x"];
-        let extra = (0..rank.saturating_sub(USUAL.len())).map(|number| Self::named(format!("d{number}")));
-        extra.chain(USUAL[USUAL.len().saturating_sub(rank)..].iter().copied().map(Self::named)).collect()
+        let extra =
+            (0..rank.saturating_sub(USUAL.len())).map(|number| Self::named(format!("d{number}")));
+        extra
+            .chain(
+                USUAL[USUAL.len().saturating_sub(rank)..]
+                    .iter()
+                    .copied()
+                    .map(Self::named),
+            )
+            .collect()
     }
 }
 
@@ -38,7 +50,11 @@ pub(crate) struct Scale {
 impl Scale {
     /// The position of voxel 0 in the format's own convention.
     pub(crate) fn origin(&self) -> f64 {
-        if self.from_corner { self.centre - self.step / 2.0 } else { self.centre }
+        if self.from_corner {
+            self.centre - self.step / 2.0
+        } else {
+            self.centre
+        }
     }
 
     pub(crate) fn length_unit(&self) -> Option<Unit> {
@@ -77,14 +93,20 @@ impl Unit {
         use Unit::*;
         // Every lookup and header asks, and a store's text may be of any length.
         let text = Some(text.trim()).filter(|text| text.len() <= "micrometers".len() + 2)?;
-        let text = text.to_lowercase().replace(['µ', 'μ'], "u").replace('å', "a").replace("metre", "meter");
+        let text = text
+            .to_lowercase()
+            .replace(['µ', 'μ'], "u")
+            .replace('å', "a")
+            .replace("metre", "meter");
         let singular = text.strip_suffix('s').unwrap_or(&text);
         if singular == "micron" {
             return Some(Micrometer);
         }
-        [Picometer, Angstrom, Nanometer, Micrometer, Millimeter, Centimeter, Meter]
-            .into_iter()
-            .find(|unit| unit.symbol().eq_ignore_ascii_case(&text) || unit.name() == singular)
+        [
+            Picometer, Angstrom, Nanometer, Micrometer, Millimeter, Centimeter, Meter,
+        ]
+        .into_iter()
+        .find(|unit| unit.symbol().eq_ignore_ascii_case(&text) || unit.name() == singular)
     }
 
     pub(crate) const fn symbol(self) -> &'static str {
@@ -99,6 +121,10 @@ impl Unit {
     pub(crate) fn convert(self, length: f64, other: Self) -> f64 {
         // Dividing by an exact power of ten rounds once; multiplying by its inverse would twice.
         let power = self.facts().2 - other.facts().2;
-        if power >= 0 { length * 10f64.powi(power) } else { length / 10f64.powi(-power) }
+        if power >= 0 {
+            length * 10f64.powi(power)
+        } else {
+            length / 10f64.powi(-power)
+        }
     }
 }

@@ -45,21 +45,50 @@ pub(crate) struct Create {
 }
 
 fn parse_bounds(text: &str) -> Result<(Length, Length)> {
-    let (low, high) = text.split_once("..").ok_or_else(|| error!(Usage, "write a range such as 1.5um..3um"))?;
+    let (low, high) = text
+        .split_once("..")
+        .ok_or_else(|| error!(Usage, "write a range such as 1.5um..3um"))?;
     let (low, high) = (Length::parse(low)?, Length::parse(high)?);
-    Ok((Length { unit: low.unit.or(high.unit), ..low }, Length { unit: high.unit.or(low.unit), ..high }))
+    Ok((
+        Length {
+            unit: low.unit.or(high.unit),
+            ..low
+        },
+        Length {
+            unit: high.unit.or(low.unit),
+            ..high
+        },
+    ))
 }
 
 /// Returns a line that says what was made.
 pub(crate) fn create(options: &Create) -> Result<String> {
-    let mut dest = Destination::open(&options.dest, &options.design, options.append, options.overwrite)?;
+    let mut dest = Destination::open(
+        &options.dest,
+        &options.design,
+        options.append,
+        options.overwrite,
+    )?;
     let has_classes = !options.classes.is_empty();
-    let format = if has_classes { options.design.format.unwrap_or(Format::Zarr2) } else { dest.new_format };
+    let format = if has_classes {
+        options.design.format.unwrap_or(Format::Zarr2)
+    } else {
+        dest.new_format
+    };
     let mut image = design_image(options, format)?;
-    dest.layer.iter().try_for_each(|layer| layer.adapt(&mut image, &options.design))?;
+    dest.layer
+        .iter()
+        .try_for_each(|layer| layer.adapt(&mut image, &options.design))?;
     let root = dest.root.clone();
-    let roots =
-        if has_classes { options.classes.iter().map(|class| join(&root, class)).collect() } else { vec![root.clone()] };
+    let roots = if has_classes {
+        options
+            .classes
+            .iter()
+            .map(|class| join(&root, class))
+            .collect()
+    } else {
+        vec![root.clone()]
+    };
 
     if dest.is_free() {
     } else if options.overwrite {
@@ -67,7 +96,11 @@ pub(crate) fn create(options: &Create) -> Result<String> {
     } else if !options.append || dest.is_unfinished() {
         return Err(dest.occupied());
     } else if dest.layer.is_some() {
-        fail!(Exists, "{}: it exists already; choose another name", dest.address());
+        fail!(
+            Exists,
+            "{}: it exists already; choose another name",
+            dest.address()
+        );
     } else if dest.format != Some(image.format) || !(has_classes || image.format == Format::Wkw) {
         fail!(
             Exists,
@@ -75,14 +108,25 @@ pub(crate) fn create(options: &Create) -> Result<String> {
             dest.address()
         );
     } else {
-        for key in if has_classes { roots.clone() } else { vec![join(&root, &image.layer)] } {
+        for key in if has_classes {
+            roots.clone()
+        } else {
+            vec![join(&root, &image.layer)]
+        } {
             if !dest.storage.list(&key)?.is_empty() {
-                fail!(Exists, "{}: it exists already; choose another name", dest.storage.address(&key));
+                fail!(
+                    Exists,
+                    "{}: it exists already; choose another name",
+                    dest.storage.address(&key)
+                );
             }
         }
     }
     let change = |documents: &mut Documents| {
-        let levels = roots.iter().map(|root| image.describe(documents, root)).collect::<Result<Vec<_>>>()?;
+        let levels = roots
+            .iter()
+            .map(|root| image.describe(documents, root))
+            .collect::<Result<Vec<_>>>()?;
         if has_classes {
             describe_class_group(documents, &root)?;
         }
@@ -94,45 +138,84 @@ pub(crate) fn create(options: &Create) -> Result<String> {
     if !(options.append && dest.format.is_some()) {
         warn_of_calibration(&image);
     }
-    let others = if roots.len() > 1 { " and the other classes" } else { "" };
-    Ok(format!("created {}{others}: {}", level.address(), describe(&image.axes, &image.shape, image.dtype)))
+    let others = if roots.len() > 1 {
+        " and the other classes"
+    } else {
+        ""
+    };
+    Ok(format!(
+        "created {}{others}: {}",
+        level.address(),
+        describe(&image.axes, &image.shape, image.dtype)
+    ))
 }
 
 fn design_image(options: &Create, format: Format) -> Result<NewImage> {
     let has_classes = !options.classes.is_empty();
     if has_classes && format != Format::Zarr2 {
-        fail!(Usage, "--classes writes Zarr 2, which is what cellmap-data reads; leave --format out");
+        fail!(
+            Usage,
+            "--classes writes Zarr 2, which is what cellmap-data reads; leave --format out"
+        );
     }
     let mut shape = options.shape.clone();
-    let (mut axes, mut dtype) = (Axis::defaults(shape.len().max(options.bounds.len())), Dtype::U8);
+    let (mut axes, mut dtype) = (
+        Axis::defaults(shape.len().max(options.bounds.len())),
+        Dtype::U8,
+    );
     if let Some(like) = &options.like {
         let array = find_image(&Source::open(like)?)?;
         let description = array.description();
-        (shape, axes, dtype) = (description.shape().to_vec(), description.axes.clone(), description.dtype);
+        (shape, axes, dtype) = (
+            description.shape().to_vec(),
+            description.axes.clone(),
+            description.dtype,
+        );
     } else if axes.len() > if options.bounds.is_empty() { 5 } else { 3 } {
-        fail!(Usage, "an image has at most the axes t,c,z,y,x, and bounds only along z,y,x; give fewer");
+        fail!(
+            Usage,
+            "an image has at most the axes t,c,z,y,x, and bounds only along z,y,x; give fewer"
+        );
     }
     if let Some(letters) = &options.axes {
         let letters = letters.to_lowercase().replace(',', "");
         let mut known = "tczyx".chars();
-        if letters.len() != shape.len() || !letters.chars().all(|letter| known.any(|next| next == letter)) {
-            fail!(Usage, "--axes needs one of the letters tczyx, in that order, for each length in --shape");
+        if letters.len() != shape.len()
+            || !letters
+                .chars()
+                .all(|letter| known.any(|next| next == letter))
+        {
+            fail!(
+                Usage,
+                "--axes needs one of the letters tczyx, in that order, for each length in --shape"
+            );
         }
         axes = letters.chars().map(Axis::named).collect();
     }
     options.design.calibrate(&mut axes)?;
-    for ((low, high), scale) in options.bounds.iter().zip(axes.iter_mut().filter_map(|axis| axis.scale.as_mut())) {
+    for ((low, high), scale) in options
+        .bounds
+        .iter()
+        .zip(axes.iter_mut().filter_map(|axis| axis.scale.as_mut()))
+    {
         let [low, high] = [low, high].map(|end| match (end.unit, scale.length_unit()) {
             (Some(own), Some(shared)) => own.convert(end.value, shared),
             (Some(_), None) => f64::NAN,
             (None, _) => end.value,
         });
         if low.is_nan() || high.is_nan() || low >= high {
-            fail!(Usage, "each of --bounds must go from low to high, and has a unit only if --voxel-size has one");
+            fail!(
+                Usage,
+                "each of --bounds must go from low to high, and has a unit only if --voxel-size has one"
+            );
         }
         shape.push(((high - low) / scale.step - SLACK).ceil() as u64);
         // cellmap-data takes the translation for the low corner, where OME means the first centre.
-        scale.centre = if has_classes { low } else { low + scale.step / 2.0 };
+        scale.centre = if has_classes {
+            low
+        } else {
+            low + scale.step / 2.0
+        };
     }
     for number in spatial_axes(&axes) {
         let axis = &mut axes[number];
@@ -144,13 +227,20 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
         if let Some(scale) = axis.scale.as_mut().filter(|_| has_classes)
             && let Some(unit) = scale.length_unit()
         {
-            [scale.step, scale.centre] = [scale.step, scale.centre].map(|length| unit.convert(length, Unit::Nanometer));
+            [scale.step, scale.centre] =
+                [scale.step, scale.centre].map(|length| unit.convert(length, Unit::Nanometer));
             scale.unit = Some(Unit::Nanometer.name().into());
         }
     }
-    let dtype = options.design.dtype.unwrap_or(if has_classes { Dtype::F32 } else { dtype });
+    let dtype = options
+        .design
+        .dtype
+        .unwrap_or(if has_classes { Dtype::F32 } else { dtype });
     let axes: Vec<_> = axes.into_iter().zip(shape).collect();
-    Ok(NewImage { is_class: has_classes, ..options.design.image(format, &axes, dtype, &|_| 1)? })
+    Ok(NewImage {
+        is_class: has_classes,
+        ..options.design.image(format, &axes, dtype, &|_| 1)?
+    })
 }
 
 /// WKW and precomputed state an origin as a number of voxels.
@@ -166,7 +256,11 @@ fn place_on_grid(axis: &mut Axis, format: Format) -> Result<()> {
             );
         }
     }
-    let lowest = if format == Format::Wkw { 0 } else { i32::MIN.into() };
+    let lowest = if format == Format::Wkw {
+        0
+    } else {
+        i32::MIN.into()
+    };
     if !(lowest..=i32::MAX.into()).contains(&axis.voxel_offset) {
         fail!(
             Unsupported,

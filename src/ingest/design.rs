@@ -6,7 +6,9 @@ use super::numbers::convert;
 use crate::error::{Result, error, fail};
 use crate::format::Description;
 use crate::format::create::{Codec, Format, NewImage};
-use crate::index::{Axis, Dtype, Grid, Position, Scale, Unit, choose_chunk, choose_shard, spatial_axes};
+use crate::index::{
+    Axis, Dtype, Grid, Position, Scale, Unit, choose_chunk, choose_shard, spatial_axes,
+};
 
 /// A number, with a unit if one was given.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +23,10 @@ impl Length {
         let unit = &text.trim()[number.len()..];
         match (number.trim().parse::<f64>(), Unit::parse(unit)) {
             (Ok(value), parsed) if value.is_finite() && (parsed.is_some() || unit.is_empty()) => {
-                Ok(Self { value, unit: parsed })
+                Ok(Self {
+                    value,
+                    unit: parsed,
+                })
             }
             _ => fail!(Usage, "write a length such as 8nm, 0.5um, 1mm or 13.48A"),
         }
@@ -30,17 +35,36 @@ impl Length {
 
 pub(super) fn parse_count(text: &str) -> Result<u64> {
     let count = text.trim().parse().ok().filter(|count| *count > 0);
-    count.ok_or_else(|| error!(Usage, "write whole numbers above zero, and a list with commas, as in 32,128,128"))
+    count.ok_or_else(|| {
+        error!(
+            Usage,
+            "write whole numbers above zero, and a list with commas, as in 32,128,128"
+        )
+    })
 }
 
 fn parse_dtype(name: &str) -> Result<Dtype> {
-    Dtype::from_name(name).ok_or_else(|| error!(Usage, "choose one of {}", Dtype::ALL.map(Dtype::name).join(", ")))
+    Dtype::from_name(name).ok_or_else(|| {
+        error!(
+            Usage,
+            "choose one of {}",
+            Dtype::ALL.map(Dtype::name).join(", ")
+        )
+    })
 }
 
 /// A name that is one plain directory on every storage.
 pub(super) fn parse_name(name: &str) -> Result<String> {
-    if name.is_empty() || name.starts_with('.') || !name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
-        fail!(Usage, "use letters, digits, _, - and . in a name, and no leading dot");
+    if name.is_empty()
+        || name.starts_with('.')
+        || !name
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
+    {
+        fail!(
+            Usage,
+            "use letters, digits, _, - and . in a name, and no leading dot"
+        );
     }
     Ok(name.to_owned())
 }
@@ -81,8 +105,14 @@ pub(super) struct Design {
 
 /// Where an axis goes in a new image. OME-Zarr wants time, then channels, then space.
 fn place_of(axis: &Axis, format: Format) -> usize {
-    let place = ["t", "c", "z", "y", "x"].iter().position(|name| *name == axis.name);
-    if format.is_volumetric() { place.unwrap_or(0) } else { place.map_or(1, |place| place.min(2)) }
+    let place = ["t", "c", "z", "y", "x"]
+        .iter()
+        .position(|name| *name == axis.name);
+    if format.is_volumetric() {
+        place.unwrap_or(0)
+    } else {
+        place.map_or(1, |place| place.min(2))
+    }
 }
 
 impl Design {
@@ -96,8 +126,11 @@ impl Design {
 
     /// All that decides what is stored, spelt the same by every version.
     pub(super) fn summary(&self) -> Value {
-        let voxel: Vec<_> =
-            self.voxel_size.iter().map(|length| (length.value, length.unit.map(Unit::symbol))).collect();
+        let voxel: Vec<_> = self
+            .voxel_size
+            .iter()
+            .map(|length| (length.value, length.unit.map(Unit::symbol)))
+            .collect();
         let (format, dtype) = (self.format.map(Format::name), self.dtype.map(Dtype::name));
         json!([
             format,
@@ -116,18 +149,31 @@ impl Design {
     /// Gives the spatial axes the size of `--voxel-size`, in one unit.
     pub(super) fn calibrate(&self, axes: &mut [Axis]) -> Result<()> {
         let (sizes, spatial) = (&self.voxel_size, spatial_axes(axes));
-        let Some(unit) = sizes.last().map(|size| size.unit) else { return Ok(()) };
+        let Some(unit) = sizes.last().map(|size| size.unit) else {
+            return Ok(());
+        };
         let fits = sizes.len() == 1 || (spatial.len()..=3).contains(&sizes.len());
-        if !fits || sizes.iter().any(|size| size.value <= 0.0 || (unit.is_none() && size.unit.is_some())) {
+        if !fits
+            || sizes
+                .iter()
+                .any(|size| size.value <= 0.0 || (unit.is_none() && size.unit.is_some()))
+        {
             fail!(
                 Usage,
                 "--voxel-size needs one length above zero, or one for each spatial axis, such as 40nm,8nm,8nm"
             );
         }
         for (&axis, size) in spatial.iter().rev().zip(sizes.iter().rev().cycle()) {
-            let step = size.unit.zip(unit).map_or(size.value, |(own, shared)| own.convert(size.value, shared));
-            axes[axis].scale =
-                Some(Scale { step, centre: 0.0, unit: unit.map(|unit| unit.name().into()), from_corner: false });
+            let step = size
+                .unit
+                .zip(unit)
+                .map_or(size.value, |(own, shared)| own.convert(size.value, shared));
+            axes[axis].scale = Some(Scale {
+                step,
+                centre: 0.0,
+                unit: unit.map(|unit| unit.name().into()),
+                from_corner: false,
+            });
         }
         Ok(())
     }
@@ -145,7 +191,11 @@ impl Design {
         if format.is_volumetric() {
             axes.retain(|(axis, len)| *len != 1 || place_of(axis, format) > 1);
             if let Some((axis, _)) = axes.iter().find(|(axis, _)| place_of(axis, format) == 0) {
-                fail!(Unsupported, "{name} has no axis like '{}'; choose another --format", axis.name);
+                fail!(
+                    Unsupported,
+                    "{name} has no axis like '{}'; choose another --format",
+                    axis.name
+                );
             }
             for missing in ["z", "y", "x"] {
                 if axes.iter().all(|(axis, _)| axis.name != missing) {
@@ -156,13 +206,23 @@ impl Design {
         axes.sort_by_key(|(axis, _)| place_of(axis, format));
         let (axes, shape): (Vec<_>, Position) = axes.into_iter().unzip();
         if shape.len() < 2 || shape.contains(&0) {
-            fail!(Invalid, "an image needs two axes or more and no empty one, but its shape would be {shape:?}");
+            fail!(
+                Invalid,
+                "an image needs two axes or more and no empty one, but its shape would be {shape:?}"
+            );
         }
         if format.is_volumetric() && shape.iter().any(|len| *len > i32::MAX as u64) {
-            fail!(Unsupported, "{name} has a limit of {} voxels along an axis; choose another --format", i32::MAX);
+            fail!(
+                Unsupported,
+                "{name} has a limit of {} voxels along an axis; choose another --format",
+                i32::MAX
+            );
         }
         if !format.holds(dtype) {
-            fail!(Unsupported, "{name} cannot hold {dtype}; choose another --dtype or --format");
+            fail!(
+                Unsupported,
+                "{name} cannot hold {dtype}; choose another --dtype or --format"
+            );
         }
         for (flag, given, needed) in [
             ("--shards", !self.shards.is_empty(), Format::Zarr3),
@@ -189,12 +249,22 @@ impl Design {
         self.cut(&mut image)?;
         let mut description = Description::new(name, Grid::new(&image.shape, &image.chunk), dtype);
         if let Some(shard) = &image.shard {
-            description.chunks_per_object =
-                Some(shard.iter().zip(&image.chunk).map(|(shard, chunk)| shard / chunk).collect());
+            description.chunks_per_object = Some(
+                shard
+                    .iter()
+                    .zip(&image.chunk)
+                    .map(|(shard, chunk)| shard / chunk)
+                    .collect(),
+            );
         }
-        description.check_limits().map_err(|error| error.within("the new image"))?;
+        description
+            .check_limits()
+            .map_err(|error| error.within("the new image"))?;
         if image.codec.name == "png" && image.shape.len() == 4 && image.shape[0] > 4 {
-            fail!(Usage, "png holds at most 4 channels; choose another --codec");
+            fail!(
+                Usage,
+                "png holds at most 4 channels; choose another --codec"
+            );
         }
         Ok(image)
     }
@@ -210,15 +280,25 @@ impl Design {
             }
             if given.len() != 1 && !(spatial.len()..=3).contains(&given.len()) {
                 let names: Vec<_> = image.axes.iter().map(|axis| &*axis.name).collect();
-                fail!(Usage, "{flag} needs one length, or one for each of the axes {}", names.join(","));
+                fail!(
+                    Usage,
+                    "{flag} needs one length, or one for each of the axes {}",
+                    names.join(",")
+                );
             }
             let mut lengths = Position::from(others);
-            spatial.iter().rev().zip(given.iter().rev().cycle()).for_each(|(&axis, &len)| lengths[axis] = len);
+            spatial
+                .iter()
+                .rev()
+                .zip(given.iter().rev().cycle())
+                .for_each(|(&axis, &len)| lengths[axis] = len);
             Ok(lengths)
         };
         let mut axes = image.axes.clone();
         for (axis, &factor) in axes.iter_mut().zip(&image.mag) {
-            axis.scale.iter_mut().for_each(|scale| scale.step *= factor as f64);
+            axis.scale
+                .iter_mut()
+                .for_each(|scale| scale.step *= factor as f64);
         }
         let chosen = choose_chunk(&shape, &axes, size);
         let mut chunk = match (&self.chunks[..], format) {
@@ -232,14 +312,29 @@ impl Design {
         image.shard = match format {
             Format::Wkw => {
                 let block = chunk[rank - 1];
-                let reach = |&axis: &usize| shape[axis].saturating_add_signed(axes[axis].voxel_offset).min(1024);
-                let cube = self
-                    .cube_size
-                    .unwrap_or(spatial.iter().map(reach).fold(block.min(1 << 15), u64::max).next_power_of_two());
+                let reach = |&axis: &usize| {
+                    shape[axis]
+                        .saturating_add_signed(axes[axis].voxel_offset)
+                        .min(1024)
+                };
+                let cube = self.cube_size.unwrap_or(
+                    spatial
+                        .iter()
+                        .map(reach)
+                        .fold(block.min(1 << 15), u64::max)
+                        .next_power_of_two(),
+                );
                 let is_cubic = spatial.iter().all(|&axis| chunk[axis] == block);
-                if !(is_cubic && block.is_power_of_two() && cube.is_power_of_two() && block <= cube && cube <= 1 << 15)
+                if !(is_cubic
+                    && block.is_power_of_two()
+                    && cube.is_power_of_two()
+                    && block <= cube
+                    && cube <= 1 << 15)
                 {
-                    fail!(Usage, "WKW needs cubes whose sides are powers of two, such as --chunks 32 --cube-size 1024");
+                    fail!(
+                        Usage,
+                        "WKW needs cubes whose sides are powers of two, such as --chunks 32 --cube-size 1024"
+                    );
                 }
                 Some(per_axis("", &[cube], &chunk)?)
             }
@@ -247,9 +342,15 @@ impl Design {
                 let shard = per_axis("--shards", &self.shards, &chunk)?;
                 for (chunk, shard) in chunk.iter_mut().zip(&shard) {
                     if self.chunks.is_empty() {
-                        *chunk = (1..=*chunk).rev().find(|len| shard.is_multiple_of(*len)).unwrap_or(1);
+                        *chunk = (1..=*chunk)
+                            .rev()
+                            .find(|len| shard.is_multiple_of(*len))
+                            .unwrap_or(1);
                     } else if !shard.is_multiple_of(*chunk) {
-                        fail!(Usage, "--shards has {shard} voxels where --chunks has {chunk}; make it a multiple");
+                        fail!(
+                            Usage,
+                            "--shards has {shard} voxels where --chunks has {chunk}; make it a multiple"
+                        );
                     }
                 }
                 Some(shard)
@@ -263,12 +364,23 @@ impl Design {
 
     fn codec(&self, format: Format, dtype: Dtype) -> Result<Codec> {
         let packs_ids = format == Format::Precomputed && matches!(dtype, Dtype::U32 | Dtype::U64);
-        let usual = if packs_ids && self.labels { "compressed_segmentation" } else { format.codecs()[0] };
+        let usual = if packs_ids && self.labels {
+            "compressed_segmentation"
+        } else {
+            format.codecs()[0]
+        };
         let text = self.codec.as_deref().unwrap_or(usual).to_lowercase();
-        let (name, level) = text.split_once(':').map_or((&*text, None), |(name, level)| (name, Some(level)));
+        let (name, level) = text
+            .split_once(':')
+            .map_or((&*text, None), |(name, level)| (name, Some(level)));
         let name = if name == "raw" { "none" } else { name };
         let Some(&name) = format.codecs().iter().find(|known| **known == name) else {
-            fail!(Usage, "{} has no --codec {name}; choose one of {}", format.name(), format.codecs().join(", "));
+            fail!(
+                Usage,
+                "{} has no --codec {name}; choose one of {}",
+                format.name(),
+                format.codecs().join(", ")
+            );
         };
         if (name == "compressed_segmentation" && !packs_ids)
             || (name == "png" && !matches!(dtype, Dtype::U8 | Dtype::U16))
@@ -278,12 +390,17 @@ impl Design {
         let (usual, highest) = match name {
             "zstd" => (1, 22),
             "gzip" | "zlib" | "blosc" | "bzip2" | "xz" | "png" => (5, 9),
-            _ if level.is_some() => fail!(Usage, "--codec {name} has no levels; leave the level out"),
+            _ if level.is_some() => {
+                fail!(Usage, "--codec {name} has no levels; leave the level out")
+            }
             _ => (1, 1),
         };
         match level.map_or(Ok(usual), str::parse) {
             Ok(level) if (1..=highest).contains(&level) => Ok(Codec { name, level }),
-            _ => fail!(Usage, "--codec {name} has the levels 1 to {highest}; choose one, as in {name}:{usual}"),
+            _ => fail!(
+                Usage,
+                "--codec {name} has the levels 1 to {highest}; choose one, as in {name}:{usual}"
+            ),
         }
     }
 
@@ -302,10 +419,17 @@ impl Design {
                 };
                 (Dtype::F64, f64::to_le_bytes(value), spelt)
             }
-            _ => fail!(Usage, "--fill {text} is not a number; give one such as 0, -1 or nan"),
+            _ => fail!(
+                Usage,
+                "--fill {text} is not a number; give one such as 0, -1 or nan"
+            ),
         };
         if bytes != [0; 8] && !matches!(format, Format::Zarr3 | Format::Zarr2) {
-            fail!(Usage, "{} has no fill value but 0; leave --fill out, or choose Zarr", format.name());
+            fail!(
+                Usage,
+                "{} has no fill value but 0; leave --fill out, or choose Zarr",
+                format.name()
+            );
         }
         let real = match dtype {
             Dtype::C64 => Dtype::F32,
@@ -314,14 +438,26 @@ impl Design {
         };
         convert(from, &bytes, real, &mut vec![0; real.size()])
             .map_err(|error| error.within("--fill").with_kind(crate::error::Kind::Usage))?;
-        let value = if dtype == Dtype::Bool { json!(bytes != [0; 8]) } else { value };
-        Ok(if dtype.kind() == 'c' { json!([value, 0]) } else { value })
+        let value = if dtype == Dtype::Bool {
+            json!(bytes != [0; 8])
+        } else {
+            value
+        };
+        Ok(if dtype.kind() == 'c' {
+            json!([value, 0])
+        } else {
+            value
+        })
     }
 }
 
 /// Says what the format makes of a calibration that it cannot state as it is.
 pub(super) fn warn_of_calibration(image: &NewImage) {
-    let spatial = || spatial_axes(&image.axes).into_iter().map(|axis| image.axes[axis].scale.as_ref());
+    let spatial = || {
+        spatial_axes(&image.axes)
+            .into_iter()
+            .map(|axis| image.axes[axis].scale.as_ref())
+    };
     if image.format == Format::Hub && spatial().any(|scale| scale.is_some()) {
         log::warn!("hub stores no voxel size; choose another --format to keep it");
     } else if image.format.is_volumetric() && spatial().any(|scale| scale.is_none()) {
@@ -329,14 +465,21 @@ pub(super) fn warn_of_calibration(image: &NewImage) {
             "{} needs a voxel size, so an unknown one is stated as 1 nm; --voxel-size sets it",
             image.format.name()
         );
-    } else if image.format.is_volumetric() && spatial().any(|scale| scale.and_then(Scale::length_unit).is_none()) {
-        log::warn!("the voxel size is taken to be in nanometres; give --voxel-size a unit, as in 8nm");
+    } else if image.format.is_volumetric()
+        && spatial().any(|scale| scale.and_then(Scale::length_unit).is_none())
+    {
+        log::warn!(
+            "the voxel size is taken to be in nanometres; give --voxel-size a unit, as in 8nm"
+        );
     }
 }
 
 /// Such as `z,y,x = 64,512,512 uint8`.
 pub(super) fn describe(axes: &[Axis], shape: &[u64], dtype: Dtype) -> String {
-    let (names, lengths): (Vec<_>, Vec<_>) =
-        axes.iter().zip(shape).map(|(axis, len)| (&*axis.name, len.to_string())).unzip();
+    let (names, lengths): (Vec<_>, Vec<_>) = axes
+        .iter()
+        .zip(shape)
+        .map(|(axis, len)| (&*axis.name, len.to_string()))
+        .unzip();
     format!("{} = {} {dtype}", names.join(","), lengths.join(","))
 }

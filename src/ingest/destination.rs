@@ -32,7 +32,12 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn new(request: String, grows_from: Option<u64>) -> Self {
-        Self { version: RECORD_VERSION, request, grows_from, finished: None }
+        Self {
+            version: RECORD_VERSION,
+            request,
+            grows_from,
+            finished: None,
+        }
     }
 }
 
@@ -54,15 +59,34 @@ impl Destination {
         let (storage, root) = storage::open(text)?;
         let named = Self::at(storage, root)?;
         // Forgetting --format must not cost a webKnossos dataset its other layers.
-        let has_others = named.format == Some(Format::Wkw) && named.has_layer_besides(design.layer())?;
-        let kept = named.format.filter(|_| append || has_others || design.layer.is_some());
+        let has_others =
+            named.format == Some(Format::Wkw) && named.has_layer_besides(design.layer())?;
+        let kept = named
+            .format
+            .filter(|_| append || has_others || design.layer.is_some());
         let new_format = design.format.or(kept).unwrap_or(Format::Zarr3);
-        let ending = named.root.rsplit_once('.').map(|(_, ending)| ending.to_ascii_lowercase());
-        if let Some(ending @ ("n5" | "wkw")) = ending.as_deref().filter(|_| design.format.or(kept).is_none()) {
-            log::warn!("{}: its name does not choose the format; give --format {ending} for that", named.address());
+        let ending = named
+            .root
+            .rsplit_once('.')
+            .map(|(_, ending)| ending.to_ascii_lowercase());
+        if let Some(ending @ ("n5" | "wkw")) = ending
+            .as_deref()
+            .filter(|_| design.format.or(kept).is_none())
+        {
+            log::warn!(
+                "{}: its name does not choose the format; give --format {ending} for that",
+                named.address()
+            );
         }
-        let Some(name) = design.layer.as_deref().filter(|_| new_format != Format::Wkw) else {
-            return Ok(Self { new_format, ..named });
+        let Some(name) = design
+            .layer
+            .as_deref()
+            .filter(|_| new_format != Format::Wkw)
+        else {
+            return Ok(Self {
+                new_format,
+                ..named
+            });
         };
         match named.format {
             None if named.is_unfinished() => return Err(named.occupied()),
@@ -72,7 +96,12 @@ impl Destination {
                 named.address()
             ),
             Some(format) if format != new_format => {
-                fail!(Invalid, "{}: it is not {}; leave --format out with --layer", named.address(), new_format.name())
+                fail!(
+                    Invalid,
+                    "{}: it is not {}; leave --format out with --layer",
+                    named.address(),
+                    new_format.name()
+                )
             }
             Some(_) => {}
         }
@@ -81,7 +110,11 @@ impl Destination {
             return Err(named.occupied());
         }
         let inner = Self::at(named.storage, layer.key.clone())?;
-        Ok(Self { new_format, layer: Some(layer), ..inner })
+        Ok(Self {
+            new_format,
+            layer: Some(layer),
+            ..inner
+        })
     }
 
     /// Refuses a place that holds anything but a store or an unfinished import.
@@ -91,19 +124,44 @@ impl Destination {
             fail!(ReadOnly, "{address}: {reason}");
         }
         if root.to_ascii_lowercase().ends_with(".zip") {
-            fail!(ReadOnly, "{address}: zip stores are read-only; write a folder, and zip that");
+            fail!(
+                ReadOnly,
+                "{address}: zip stores are read-only; write a folder, and zip that"
+            );
         }
         // The record comes last, because another part writes it before anything else.
-        let is_empty =
-            storage.stat(&root)?.is_none() && storage.list(&root)?.iter().all(|entry| is_litter(&entry.name));
+        let is_empty = storage.stat(&root)?.is_none()
+            && storage
+                .list(&root)?
+                .iter()
+                .all(|entry| is_litter(&entry.name));
         let format = Format::of_store(&*storage, &root);
-        let record_version = storage.stat(&join(&root, IMPORT_RECORD))?.map(|stat| stat.version);
+        let record_version = storage
+            .stat(&join(&root, IMPORT_RECORD))?
+            .map(|stat| stat.version);
         let record = read_record(&*storage, &root)?;
-        let format = format.or_else(|| Format::of_store(&*storage, &root).filter(|_| record.is_some()));
-        if !is_empty && format.is_none() && record.as_ref().is_none_or(|record| record.finished.is_some()) {
-            fail!(Exists, "{address}: it is neither empty nor a store, and is left alone; choose another DEST");
+        let format =
+            format.or_else(|| Format::of_store(&*storage, &root).filter(|_| record.is_some()));
+        if !is_empty
+            && format.is_none()
+            && record
+                .as_ref()
+                .is_none_or(|record| record.finished.is_some())
+        {
+            fail!(
+                Exists,
+                "{address}: it is neither empty nor a store, and is left alone; choose another DEST"
+            );
         }
-        Ok(Self { storage, root, format, new_format: Format::Zarr3, layer: None, record, record_version })
+        Ok(Self {
+            storage,
+            root,
+            format,
+            new_format: Format::Zarr3,
+            layer: None,
+            record,
+            record_version,
+        })
     }
 
     pub(super) fn address(&self) -> String {
@@ -111,7 +169,9 @@ impl Destination {
     }
 
     pub(super) fn is_unfinished(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| record.finished.is_none())
+        self.record
+            .as_ref()
+            .is_some_and(|record| record.finished.is_none())
     }
 
     pub(super) fn is_free(&self) -> bool {
@@ -132,7 +192,10 @@ impl Destination {
                 "{address}: it holds an unfinished import of other files or with other options; run that again to finish it, or give {remedy}"
             )
         } else {
-            error!(Exists, "{address}: it already holds data; give --append to add to it, or --overwrite to replace it")
+            error!(
+                Exists,
+                "{address}: it already holds data; give --append to add to it, or --overwrite to replace it"
+            )
         }
     }
 
@@ -147,14 +210,23 @@ impl Destination {
     /// Makes way for `image`; in a webKnossos dataset with other layers, by deleting only its own.
     /// The record that this leaves keeps a half-deleted store from passing for a whole one.
     pub(super) fn clear(&mut self, image: &NewImage) -> Result<()> {
-        if let Some(Node::Array(array)) = Source::at(self.storage.clone(), self.root.clone()).node("")?
+        if let Some(Node::Array(array)) =
+            Source::at(self.storage.clone(), self.root.clone()).node("")?
             && array.description().pyramid.is_some()
         {
-            fail!(Invalid, "{}: it is one level of an image; give the whole image as DEST", self.address());
+            fail!(
+                Invalid,
+                "{}: it is one level of an image; give the whole image as DEST",
+                self.address()
+            );
         }
         let has_others = image.format == Format::Wkw && self.has_layer_besides(&image.layer)?;
         // Nothing is deleted for an image that cannot be made.
-        let trial = if has_others { self.root.clone() } else { join(&self.root, ".slicefs/trial") };
+        let trial = if has_others {
+            self.root.clone()
+        } else {
+            join(&self.root, ".slicefs/trial")
+        };
         image.describe(&mut Documents::new(&*self.storage), &trial)?;
         self.begin(Record::new(String::new(), None))?;
         self.forget_done()?;
@@ -164,21 +236,37 @@ impl Destination {
         // Metadata goes first.
         let mut entries = self.storage.list(&self.root)?;
         entries.sort_by_key(|entry| entry.is_directory);
-        let own =
-            self.storage.list(&join(&self.root, ".slicefs"))?.into_iter().map(|entry| join(".slicefs", &entry.name));
-        let names =
-            entries.into_iter().map(|entry| entry.name).chain(own).filter(|name| name != ".slicefs" && name != RECORDS);
-        names.into_iter().try_for_each(|name| self.storage.delete_tree(&join(&self.root, &name)))
+        let own = self
+            .storage
+            .list(&join(&self.root, ".slicefs"))?
+            .into_iter()
+            .map(|entry| join(".slicefs", &entry.name));
+        let names = entries
+            .into_iter()
+            .map(|entry| entry.name)
+            .chain(own)
+            .filter(|name| name != ".slicefs" && name != RECORDS);
+        names
+            .into_iter()
+            .try_for_each(|name| self.storage.delete_tree(&join(&self.root, &name)))
     }
 
     /// Stores `record`, unless another part has just stored the same.
     pub(super) fn begin(&mut self, record: Record) -> Result<()> {
         let bytes = format!("{:#}\n", serde_json::json!(record));
-        match self.storage.put_if(&join(&self.root, IMPORT_RECORD), self.record_version.as_ref(), bytes.as_bytes()) {
+        match self.storage.put_if(
+            &join(&self.root, IMPORT_RECORD),
+            self.record_version.as_ref(),
+            bytes.as_bytes(),
+        ) {
             Err(error) if error.kind() == crate::error::Kind::Conflict => {
                 let theirs = read_record(&*self.storage, &self.root)?;
                 if theirs.is_none_or(|theirs| theirs.request != record.request) {
-                    fail!(Busy, "{}: another import has just started there; wait for it", self.address());
+                    fail!(
+                        Busy,
+                        "{}: another import has just started there; wait for it",
+                        self.address()
+                    );
                 }
             }
             stored => self.record_version = Some(stored?),
@@ -189,16 +277,27 @@ impl Destination {
 
     /// The names of the slabs that are done.
     pub(super) fn done(&self) -> Result<BTreeSet<String>> {
-        Ok(self.storage.list(&join(&self.root, DONE))?.into_iter().map(|entry| entry.name).collect())
+        Ok(self
+            .storage
+            .list(&join(&self.root, DONE))?
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect())
     }
 
     pub(super) fn mark_done(&self, name: &str, largest_id: u64) -> Result<()> {
-        self.storage.put(&join(&join(&self.root, DONE), name), largest_id.to_string().as_bytes())
+        self.storage.put(
+            &join(&join(&self.root, DONE), name),
+            largest_id.to_string().as_bytes(),
+        )
     }
 
     /// `None` if another part has finished the import and taken the mark away.
     pub(super) fn largest_id(&self, name: &str) -> Result<Option<u64>> {
-        let mark = self.storage.get(&join(&join(&self.root, DONE), name), Part::Whole { at_most: 32 })?;
+        let mark = self.storage.get(
+            &join(&join(&self.root, DONE), name),
+            Part::Whole { at_most: 32 },
+        )?;
         Ok(mark.and_then(|mark| serde_json::from_slice(&mark.bytes).ok()))
     }
 
@@ -212,10 +311,19 @@ impl Destination {
 
     /// The record is kept only with a `stamp`.
     pub(super) fn finish(&self, stamp: Option<u32>) -> Result<()> {
-        let Some(record) = &self.record else { return Ok(()) };
-        let record = serde_json::json!(Record { finished: stamp.or(Some(0)), ..record.clone() });
-        self.storage.put(&join(&self.root, IMPORT_RECORD), format!("{record:#}\n").as_bytes())?;
-        let is_alone = || Ok::<_, Error>(self.storage.list(&join(&self.root, ".slicefs"))?.len() == 1);
+        let Some(record) = &self.record else {
+            return Ok(());
+        };
+        let record = serde_json::json!(Record {
+            finished: stamp.or(Some(0)),
+            ..record.clone()
+        });
+        self.storage.put(
+            &join(&self.root, IMPORT_RECORD),
+            format!("{record:#}\n").as_bytes(),
+        )?;
+        let is_alone =
+            || Ok::<_, Error>(self.storage.list(&join(&self.root, ".slicefs"))?.len() == 1);
         self.storage.delete_tree(&join(
             &self.root,
             if stamp.is_some() {
@@ -231,12 +339,17 @@ impl Destination {
 
 /// What file managers, and slicefs itself, leave in a folder that is otherwise empty.
 fn is_litter(name: &str) -> bool {
-    matches!(name, ".slicefs" | ".DS_Store" | "Thumbs.db" | "desktop.ini" | "lost+found")
+    matches!(
+        name,
+        ".slicefs" | ".DS_Store" | "Thumbs.db" | "desktop.ini" | "lost+found"
+    )
 }
 
 fn read_record(storage: &dyn Storage, root: &str) -> Result<Option<Record>> {
     let key = join(root, IMPORT_RECORD);
-    let Some(record) = json::read(storage, &key)? else { return Ok(None) };
+    let Some(record) = json::read(storage, &key)? else {
+        return Ok(None);
+    };
     if record["version"] != RECORD_VERSION {
         fail!(
             Unsupported,
@@ -245,6 +358,11 @@ fn read_record(storage: &dyn Storage, root: &str) -> Result<Option<Record>> {
             record["version"]
         );
     }
-    serde_json::from_value(record)
-        .map_err(|cause| error!(Corrupt, "{}: {cause}; delete the store", storage.address(&key)))
+    serde_json::from_value(record).map_err(|cause| {
+        error!(
+            Corrupt,
+            "{}: {cause}; delete the store",
+            storage.address(&key)
+        )
+    })
 }

@@ -14,7 +14,11 @@ use crate::index::{Region, Selection};
 use crate::volume::Patch;
 
 /// Copies the edge chunks that growth renames.
-pub(super) fn carry_over(old: &Arc<dyn Array>, new: &Arc<dyn Array>, resources: &Resources) -> Result<()> {
+pub(super) fn carry_over(
+    old: &Arc<dyn Array>,
+    new: &Arc<dyn Array>,
+    resources: &Resources,
+) -> Result<()> {
     let (from, to) = (resources.volume(old.clone()), resources.volume(new.clone()));
     for object in renamed_objects(&**old, &**new) {
         let region = old.description().grid.region(&object);
@@ -29,17 +33,31 @@ pub(super) fn carry_over(old: &Arc<dyn Array>, new: &Arc<dyn Array>, resources: 
 }
 
 /// Restores the fill value in the sections that `--start-z` skips, where a failed append left its own.
-pub(super) fn clear_gap(array: &Arc<dyn Array>, z: usize, sections: Range<u64>, resources: &Resources) -> Result<()> {
+pub(super) fn clear_gap(
+    array: &Arc<dyn Array>,
+    z: usize,
+    sections: Range<u64>,
+    resources: &Resources,
+) -> Result<()> {
     let description = array.description();
-    let Some(objects) = description.object_grid().filter(|_| !sections.is_empty()) else { return Ok(()) };
+    let Some(objects) = description.object_grid().filter(|_| !sections.is_empty()) else {
+        return Ok(());
+    };
     let mut gap = Region::whole(description.shape());
     (gap.start[z], gap.end[z]) = (sections.start, sections.end);
     let volume = resources.volume(array.clone());
     for object in array.stored_objects()?.unwrap_or_default() {
-        let Some(mut plane) = objects.region(&object).intersect(&gap) else { continue };
+        let Some(mut plane) = objects.region(&object).intersect(&gap) else {
+            continue;
+        };
         let depth = plane.start[z]..plane.end[z];
-        let mut voxels = buffer(plane.count() / (depth.end - depth.start) * description.fill.len() as u64)?;
-        let empty = Bytes::from(description.fill.repeat(voxels.len() / description.fill.len()));
+        let mut voxels =
+            buffer(plane.count() / (depth.end - depth.start) * description.fill.len() as u64)?;
+        let empty = Bytes::from(
+            description
+                .fill
+                .repeat(voxels.len() / description.fill.len()),
+        );
         let mut patches = Vec::new();
         for at in depth {
             (plane.start[z], plane.end[z]) = (at, at + 1);

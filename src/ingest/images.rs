@@ -12,12 +12,20 @@ pub(super) fn find_images(source: &Source) -> Result<Vec<Arc<dyn Array>>> {
     fn walk(source: &Source, path: &str, found: &mut Vec<Arc<dyn Array>>) -> Result<()> {
         match source.node(path)? {
             Some(Node::Array(array))
-                if path.is_empty() || array.description().pyramid.as_ref().is_none_or(|all| all.level == 0) =>
+                if path.is_empty()
+                    || array
+                        .description()
+                        .pyramid
+                        .as_ref()
+                        .is_none_or(|all| all.level == 0) =>
             {
                 found.push(array);
             }
             Some(Node::Group) if path.matches('/').count() < MAX_NESTING => {
-                source.children(path)?.iter().try_for_each(|child| walk(source, &join(path, child), found))?;
+                source
+                    .children(path)?
+                    .iter()
+                    .try_for_each(|child| walk(source, &join(path, child), found))?;
             }
             // Tables of strings often lie beside an image.
             Some(Node::Broken(error)) if error.kind() == Kind::Unsupported && !path.is_empty() => {
@@ -38,7 +46,11 @@ pub(super) fn own_image(source: &Source) -> Result<Option<Arc<dyn Array>>> {
     if let Some(Node::Group) = source.node("")? {
         for child in source.children("")? {
             if let Some(Node::Array(array)) = source.node(&child)?
-                && array.description().pyramid.as_ref().is_some_and(|pyramid| pyramid.level == 0)
+                && array
+                    .description()
+                    .pyramid
+                    .as_ref()
+                    .is_some_and(|pyramid| pyramid.level == 0)
             {
                 found.push(array);
             }
@@ -54,9 +66,19 @@ pub(super) fn find_image(source: &Source) -> Result<Arc<dyn Array>> {
     }
     match &find_images(source)?[..] {
         [image] => Ok(image.clone()),
-        [] => fail!(NotFound, "{}: it holds no image; name one, or add one with --append --layer", source.address()),
+        [] => fail!(
+            NotFound,
+            "{}: it holds no image; name one, or add one with --append --layer",
+            source.address()
+        ),
         all @ [first, ..] => {
-            fail!(Invalid, "{}: it holds {} images; name one, such as {}", source.address(), all.len(), first.address())
+            fail!(
+                Invalid,
+                "{}: it holds {} images; name one, such as {}",
+                source.address(),
+                all.len(),
+                first.address()
+            )
         }
     }
 }

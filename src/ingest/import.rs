@@ -60,11 +60,23 @@ pub(crate) struct Import {
 }
 
 fn parse_mag(text: &str) -> Result<[u64; 3]> {
-    let factor = |text: &str| text.parse().ok().filter(|factor| (1..=1024).contains(factor));
-    match text.split('-').map(factor).collect::<Option<Vec<u64>>>().as_deref() {
+    let factor = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|factor| (1..=1024).contains(factor))
+    };
+    match text
+        .split('-')
+        .map(factor)
+        .collect::<Option<Vec<u64>>>()
+        .as_deref()
+    {
         Some(&[factor]) => Ok([factor; 3]),
         Some(&[x, y, z]) => Ok([x, y, z]),
-        _ => fail!(Usage, "write one factor from 1 to 1024, or three as in 2-2-1"),
+        _ => fail!(
+            Usage,
+            "write one factor from 1 to 1024, or three as in 2-2-1"
+        ),
     }
 }
 
@@ -86,14 +98,30 @@ impl Import {
             describe(&stack.axes, &stack.shape, stack.dtype)
         ]);
         let method = self.method.map(Method::name);
-        json!([files, self.start_z, self.channel, self.target_mag, method, self.design.summary()]).to_string()
+        json!([
+            files,
+            self.start_z,
+            self.channel,
+            self.target_mag,
+            method,
+            self.design.summary()
+        ])
+        .to_string()
     }
 
     /// The axes that the stack brings, with their lengths.
     fn axes(&self, stack: &Stack) -> Result<Vec<(Axis, u64)>> {
-        let mut axes: Vec<_> = stack.axes.iter().cloned().zip(stack.shape.iter().copied()).collect();
+        let mut axes: Vec<_> = stack
+            .axes
+            .iter()
+            .cloned()
+            .zip(stack.shape.iter().copied())
+            .collect();
         if let Some(channel) = self.channel {
-            let count = axes.iter().find(|(axis, _)| axis.name == "c").map_or(1, |(_, len)| *len);
+            let count = axes
+                .iter()
+                .find(|(axis, _)| axis.name == "c")
+                .map_or(1, |(_, len)| *len);
             if channel >= count {
                 fail!(
                     Invalid,
@@ -104,7 +132,8 @@ impl Import {
             }
             axes.retain(|(axis, _)| axis.name != "c");
         }
-        if (self.start_z.is_some() || self.append) && axes.iter().all(|(axis, _)| axis.name != "z") {
+        if (self.start_z.is_some() || self.append) && axes.iter().all(|(axis, _)| axis.name != "z")
+        {
             axes.insert(0, (Axis::named("z"), 1));
         }
         Ok(axes)
@@ -122,26 +151,47 @@ impl Target {
     fn describe(&self, documents: &mut Documents, root: &str) -> Result<String> {
         match self {
             Self::New(image) => image.describe(documents, root),
-            Self::Grown(image, shape) => image.set_level(documents, 0, &vec![1; shape.len()], shape),
+            Self::Grown(image, shape) => {
+                image.set_level(documents, 0, &vec![1; shape.len()], shape)
+            }
         }
     }
 }
 
 /// Returns a line that says what was done.
 pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> {
-    let stack = Stack::open(&options.images, options.pattern.as_ref(), options.pad, resources.threads(0))?;
-    let mut dest = Destination::open(&options.dest, &options.design, options.append, options.overwrite)?;
+    let stack = Stack::open(
+        &options.images,
+        options.pattern.as_ref(),
+        options.pad,
+        resources.threads(0),
+    )?;
+    let mut dest = Destination::open(
+        &options.dest,
+        &options.design,
+        options.append,
+        options.overwrite,
+    )?;
     let (request, stamp) = (options.request(&stack), stack.stamp(0..stack.files.len()));
     let resumed = dest.record.clone().filter(|record| {
-        record.request == request && record.finished.is_none_or(|finished| finished == stamp && options.part.is_some())
+        record.request == request
+            && record
+                .finished
+                .is_none_or(|finished| finished == stamp && options.part.is_some())
     });
-    if resumed.as_ref().is_some_and(|record| record.finished.is_some()) {
+    if resumed
+        .as_ref()
+        .is_some_and(|record| record.finished.is_some())
+    {
         return Ok(format!("{} is already finished", dest.address()));
     }
     let (target, placed, grows_from) = plan(options, &stack, &dest, resumed.as_ref())?;
     let (dtype, is_labels) = match &target {
         Target::New(image) => (image.dtype, image.is_labels),
-        Target::Grown(image, _) => (image.finest.description().dtype, image.finest.description().is_labels),
+        Target::Grown(image, _) => (
+            image.finest.description().dtype,
+            image.finest.description().is_labels,
+        ),
     };
     let method = Method::choose(options.method, dtype, is_labels)?;
 
@@ -150,14 +200,28 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
         && options.overwrite
         && !dest.is_free()
     {
-        let inside = |path: &PathBuf| path.canonicalize().is_ok_and(|path| path.starts_with(dest.address()));
-        if let Some(path) = stack.files.iter().map(|file| &file.path).find(|path| inside(path)) {
-            fail!(Invalid, "{}: --overwrite would delete it, as it lies in DEST; move the images out", path.display());
+        let inside = |path: &PathBuf| {
+            path.canonicalize()
+                .is_ok_and(|path| path.starts_with(dest.address()))
+        };
+        if let Some(path) = stack
+            .files
+            .iter()
+            .map(|file| &file.path)
+            .find(|path| inside(path))
+        {
+            fail!(
+                Invalid,
+                "{}: --overwrite would delete it, as it lies in DEST; move the images out",
+                path.display()
+            );
         }
         dest.clear(image)?;
     }
     let root = dest.root.clone();
-    let array = preview(&dest.storage, &|documents| target.describe(documents, &root))?;
+    let array = preview(&dest.storage, &|documents| {
+        target.describe(documents, &root)
+    })?;
     if resumed.is_none() {
         if dest.record.is_some() && options.part.is_none() {
             dest.forget_done()?;
@@ -165,31 +229,60 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
         dest.begin(Record::new(request, grows_from))?;
     }
     let description = array.description();
-    let factors: Position = description.axes.iter().map(|axis| options.mag(&axis.name)).collect();
-    let transfer = Transfer::new(&stack, options.channel, array.clone(), &placed, &factors, method);
+    let factors: Position = description
+        .axes
+        .iter()
+        .map(|axis| options.mag(&axis.name))
+        .collect();
+    let transfer = Transfer::new(
+        &stack,
+        options.channel,
+        array.clone(),
+        &placed,
+        &factors,
+        method,
+    );
 
     let count = transfer.slab_count();
     let own = options.part.map_or(0..count, |part| part.of(count));
     let mark = |number: u64| format!("{number}-{:08x}", transfer.stamp(number));
     let done = dest.done()?;
-    let todo: Vec<_> = own.clone().filter(|&number| !done.contains(&mark(number))).collect();
+    let todo: Vec<_> = own
+        .clone()
+        .filter(|&number| !done.contains(&mark(number)))
+        .collect();
     if let Target::Grown(image, _) = &target
         && todo.contains(&0)
     {
         carry_over(&image.finest, &array, resources)?;
-        if let Some((z, sections)) = description.axes.iter().position(|axis| axis.name == "z").zip(grows_from) {
+        if let Some((z, sections)) = description
+            .axes
+            .iter()
+            .position(|axis| axis.name == "z")
+            .zip(grows_from)
+        {
             clear_gap(&array, z, sections..placed.start[z] / factors[z], resources)?;
         }
     }
-    transfer.run(&todo, resources, |number, largest_id| dest.mark_done(&mark(number), largest_id))?;
+    transfer.run(&todo, resources, |number, largest_id| {
+        dest.mark_done(&mark(number), largest_id)
+    })?;
 
     let done = dest.done()?;
-    let missing = (0..count).filter(|&number| !done.contains(&mark(number))).count();
+    let missing = (0..count)
+        .filter(|&number| !done.contains(&mark(number)))
+        .count();
     if missing > 0 && !dest.was_finished_elsewhere()? {
-        return Ok(format!("{}: this part is done; other parts have {missing} of {count} slabs left", dest.address()));
+        return Ok(format!(
+            "{}: this part is done; other parts have {missing} of {count} slabs left",
+            dest.address()
+        ));
     }
     if missing == 0 {
-        let ids = done.iter().filter(|_| transfer.tracks_ids).map(|name| dest.largest_id(name));
+        let ids = done
+            .iter()
+            .filter(|_| transfer.tracks_ids)
+            .map(|name| dest.largest_id(name));
         let largest_id = ids.collect::<Result<Vec<_>>>()?.into_iter().flatten().max();
         if let Target::Grown(image, _) = &target {
             mark_coarser_levels(&*image.finest)?;
@@ -197,7 +290,9 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
         if !dest.was_finished_elsewhere()? {
             publish(&*dest.storage, &|documents| {
                 let key = target.describe(documents, &root)?;
-                largest_id.map_or(Ok(()), |id| raise_largest_id(documents, &key, id)).map(|()| key)
+                largest_id
+                    .map_or(Ok(()), |id| raise_largest_id(documents, &key, id))
+                    .map(|()| key)
             })?;
         }
         if let Target::Grown(image, _) = &target {
@@ -206,8 +301,16 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
         dest.finish(options.part.map(|_| stamp))?;
     }
     let kept = own.count() - todo.len();
-    let kept = if kept > 0 { format!(" (resumed after {kept} of {count} slabs)") } else { String::new() };
-    Ok(format!("imported {}: {}{kept}", array.address(), describe(&description.axes, description.shape(), dtype)))
+    let kept = if kept > 0 {
+        format!(" (resumed after {kept} of {count} slabs)")
+    } else {
+        String::new()
+    };
+    Ok(format!(
+        "imported {}: {}{kept}",
+        array.address(),
+        describe(&description.axes, description.shape(), dtype)
+    ))
 }
 
 /// Decides between a new image and more sections, and gives where the stack lies before
@@ -222,7 +325,12 @@ fn plan(
     let appends = options.append && dest.format.is_some();
     let format = dest.new_format;
     if appends && dest.format != Some(format) {
-        fail!(Invalid, "{}: it is not {}; leave --format out with --append", dest.address(), format.name());
+        fail!(
+            Invalid,
+            "{}: it is not {}; leave --format out with --append",
+            dest.address(),
+            format.name()
+        );
     }
     let layer = options.design.layer();
     let grows = match resumed {
@@ -230,14 +338,20 @@ fn plan(
         None if dest.is_free() || options.overwrite => false,
         None if appends => {
             // Sections that failed to arrive lie outside the image, and the next ones take their place.
-            let replaces_failed = dest.record.as_ref().is_some_and(|record| record.grows_from.is_some())
+            let replaces_failed = dest
+                .record
+                .as_ref()
+                .is_some_and(|record| record.grows_from.is_some())
                 && options.start_z.is_none()
                 && options.part.is_none();
             let grows = format != Format::Wkw || dest.layers()?.iter().any(|name| name == layer);
             if dest.is_unfinished() && !(grows && replaces_failed) {
                 return Err(dest.occupied());
             }
-            if !grows && options.part.is_none() && !dest.storage.list(&join(&dest.root, layer))?.is_empty() {
+            if !grows
+                && options.part.is_none()
+                && !dest.storage.list(&join(&dest.root, layer))?.is_empty()
+            {
                 fail!(
                     Exists,
                     "{}: it is in the way; choose another --layer",
@@ -249,7 +363,13 @@ fn plan(
         None => return Err(dest.occupied()),
     };
     if grows {
-        return plan_growth(options, stack, dest, &axes, resumed.and_then(|record| record.grows_from));
+        return plan_growth(
+            options,
+            stack,
+            dest,
+            &axes,
+            resumed.and_then(|record| record.grows_from),
+        );
     }
 
     let (mut axes, mut shape): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
@@ -260,19 +380,35 @@ fn plan(
             *len = len.saturating_add(start);
         }
     }
-    if format.is_volumetric() && axes.iter().any(|axis| axis.scale.as_ref().is_some_and(|scale| scale.centre != 0.0)) {
-        log::warn!("the images' origin is not kept in {}; Zarr and N5 keep it", format.name());
+    if format.is_volumetric()
+        && axes
+            .iter()
+            .any(|axis| axis.scale.as_ref().is_some_and(|scale| scale.centre != 0.0))
+    {
+        log::warn!(
+            "the images' origin is not kept in {}; Zarr and N5 keep it",
+            format.name()
+        );
     }
-    let (axes, dtype): (Vec<_>, _) =
-        (axes.into_iter().zip(shape).collect(), options.design.dtype.unwrap_or(stack.dtype));
-    let mut image = options.design.image(format, &axes, dtype, &|axis| options.mag(axis))?;
-    dest.layer.iter().try_for_each(|layer| layer.adapt(&mut image, &options.design))?;
+    let (axes, dtype): (Vec<_>, _) = (
+        axes.into_iter().zip(shape).collect(),
+        options.design.dtype.unwrap_or(stack.dtype),
+    );
+    let mut image = options
+        .design
+        .image(format, &axes, dtype, &|axis| options.mag(axis))?;
+    dest.layer
+        .iter()
+        .try_for_each(|layer| layer.adapt(&mut image, &options.design))?;
     // A further layer takes the voxel size of its dataset.
     if !appends {
         warn_of_calibration(&image);
     }
-    let placed =
-        image.axes.iter().zip(&image.shape).map(|(axis, &len)| if axis.name == "z" { start..len } else { 0..len });
+    let placed = image
+        .axes
+        .iter()
+        .zip(&image.shape)
+        .map(|(axis, &len)| if axis.name == "z" { start..len } else { 0..len });
     let placed = Region::from_ranges(placed);
     Ok((Target::New(Box::new(image)), placed, None))
 }
@@ -285,28 +421,47 @@ fn plan_growth(
     grows_from: Option<u64>,
 ) -> Result<(Target, Region, Option<u64>)> {
     let is_wkw = dest.format == Some(Format::Wkw);
-    let key = if is_wkw { join(&dest.root, options.design.layer()) } else { dest.root.clone() };
+    let key = if is_wkw {
+        join(&dest.root, options.design.layer())
+    } else {
+        dest.root.clone()
+    };
     let finest = find_image(&Source::at(dest.storage.clone(), key))?;
     check_writable(&*finest)?;
     let old = finest.description();
     let refuse = |cause: &str| {
         let (names, lengths): (Vec<_>, Vec<_>) = axes.iter().cloned().unzip();
-        let (old, new) = (describe(&old.axes, old.shape(), old.dtype), describe(&names, &lengths, stack.dtype));
-        Err(error!(Invalid, "{}: it is {old} and the images are {new}; {cause}", finest.address()))
+        let (old, new) = (
+            describe(&old.axes, old.shape(), old.dtype),
+            describe(&names, &lengths, stack.dtype),
+        );
+        Err(error!(
+            Invalid,
+            "{}: it is {old} and the images are {new}; {cause}",
+            finest.address()
+        ))
     };
     let Some(z) = old.axes.iter().position(|axis| axis.name == "z") else {
-        return refuse("only an image with a z axis grows, so import the first section with --start-z 0");
+        return refuse(
+            "only an image with a z axis grows, so import the first section with --start-z 0",
+        );
     };
     if old.data_region.is_some()
         || old.chunks_per_object.is_none()
-        || old.pyramid.as_ref().is_some_and(|pyramid| pyramid.level > 0)
+        || old
+            .pyramid
+            .as_ref()
+            .is_some_and(|pyramid| pyramid.level > 0)
     {
         return refuse("this store's layout cannot grow, so import into a new one");
     }
     if options.design.dtype.unwrap_or(stack.dtype) != old.dtype {
         return refuse(&format!("give --dtype {}", old.dtype));
     }
-    if axes.iter().any(|(axis, _)| old.axes.iter().all(|own| own.name != axis.name)) {
+    if axes
+        .iter()
+        .any(|(axis, _)| old.axes.iter().all(|own| own.name != axis.name))
+    {
         return refuse("they must have the same axes");
     }
     let (sections, mag) = (grows_from.unwrap_or(old.shape()[z]), options.mag("z"));
@@ -316,29 +471,52 @@ fn plan_growth(
     }
     let mut placed = Region::whole(old.shape());
     for (number, axis) in old.axes.iter().enumerate() {
-        let (len, mag) =
-            (axes.iter().find(|(own, _)| own.name == axis.name).map_or(1, |(_, len)| *len), options.mag(&axis.name));
+        let (len, mag) = (
+            axes.iter()
+                .find(|(own, _)| own.name == axis.name)
+                .map_or(1, |(_, len)| *len),
+            options.mag(&axis.name),
+        );
         let (room, is_padded) = (old.shape()[number], matches!(&*axis.name, "y" | "x"));
         (placed.start[number], placed.end[number]) = match len.div_ceil(mag) {
             _ if number == z => (start, start.saturating_add(len)),
             needed if needed == room => (0, len),
             needed if needed < room && is_padded && options.pad => (0, room.saturating_mul(mag)),
-            needed if needed < room && is_padded => return refuse("give --pad to fill up the smaller sections"),
+            needed if needed < room && is_padded => {
+                return refuse("give --pad to fill up the smaller sections");
+            }
             _ => return refuse("an image grows only along z"),
         };
     }
     let mut asked = old.axes.clone();
     options.design.calibrate(&mut asked)?;
-    if options.target_mag.is_none() && !asked.iter().zip(&old.axes).all(|(asked, own)| same_step(asked, own)) {
-        log::warn!("{}: it keeps its own voxel size, which is not that of --voxel-size", finest.address());
+    if options.target_mag.is_none()
+        && !asked
+            .iter()
+            .zip(&old.axes)
+            .all(|(asked, own)| same_step(asked, own))
+    {
+        log::warn!(
+            "{}: it keeps its own voxel size, which is not that of --voxel-size",
+            finest.address()
+        );
     }
     let mut shape = Position::from(old.shape());
     shape[z] = placed.end[z].div_ceil(mag);
-    Ok((Target::Grown(Multiscale::of(finest.clone())?, shape), placed, Some(sections)))
+    Ok((
+        Target::Grown(Multiscale::of(finest.clone())?, shape),
+        placed,
+        Some(sections),
+    ))
 }
 
 fn same_step(a: &Axis, b: &Axis) -> bool {
-    let (Some(a), Some(b)) = (&a.scale, &b.scale) else { return a.scale.is_none() == b.scale.is_none() };
-    let step = a.length_unit().zip(b.length_unit()).map_or(a.step, |(own, other)| own.convert(a.step, other));
+    let (Some(a), Some(b)) = (&a.scale, &b.scale) else {
+        return a.scale.is_none() == b.scale.is_none();
+    };
+    let step = a
+        .length_unit()
+        .zip(b.length_unit())
+        .map_or(a.step, |(own, other)| own.convert(a.step, other));
     (step / b.step - 1.0).abs() < 1e-4
 }

@@ -20,8 +20,17 @@ pub(super) struct Layer {
 
 impl Layer {
     /// The layer `name` of the store at `root`, which need not have it yet.
-    pub(super) fn of(storage: &Arc<dyn Storage>, root: &str, format: Format, name: &str, labels: bool) -> Result<Self> {
-        let (source, address) = (Source::at(storage.clone(), root.to_owned()), storage.address(root));
+    pub(super) fn of(
+        storage: &Arc<dyn Storage>,
+        root: &str,
+        format: Format,
+        name: &str,
+        labels: bool,
+    ) -> Result<Self> {
+        let (source, address) = (
+            Source::at(storage.clone(), root.to_owned()),
+            storage.address(root),
+        );
         if matches!(format, Format::Precomputed | Format::Hub) {
             fail!(
                 Usage,
@@ -30,19 +39,40 @@ impl Layer {
             );
         }
         if matches!(source.node("")?, Some(Node::Array(_))) {
-            fail!(Invalid, "{address}: it is a dataset, which has no layers; give the group above it as DEST");
+            fail!(
+                Invalid,
+                "{address}: it is a dataset, which has no layers; give the group above it as DEST"
+            );
         }
-        if name == "labels" || name.strip_prefix('s').unwrap_or(name).parse::<u64>().is_ok() {
-            fail!(Usage, "{} keeps the name {name} for a part of an image; choose another --layer", format.name());
+        if name == "labels"
+            || name
+                .strip_prefix('s')
+                .unwrap_or(name)
+                .parse::<u64>()
+                .is_ok()
+        {
+            fail!(
+                Usage,
+                "{} keeps the name {name} for a part of an image; choose another --layer",
+                format.name()
+            );
         }
         let key = layer_key(&**storage, format, root, name, labels)?;
-        Ok(Self { is_ome_label: key != join(root, name), key, host: own_image(&source)? })
+        Ok(Self {
+            is_ome_label: key != join(root, name),
+            key,
+            host: own_image(&source)?,
+        })
     }
 
     /// Makes `image` fit this place.
     pub(super) fn adapt(&self, image: &mut NewImage, design: &Design) -> Result<()> {
         if self.is_ome_label && !"iu".contains(image.dtype.kind()) {
-            fail!(Usage, "the labels of an OME-Zarr image are integers, not {}; give --dtype", image.dtype);
+            fail!(
+                Usage,
+                "the labels of an OME-Zarr image are integers, not {}; give --dtype",
+                image.dtype
+            );
         }
         self.align(image, design);
         Ok(())
@@ -51,19 +81,31 @@ impl Layer {
     /// With sections of the same size, `image` takes the host's calibration where it has none, and
     /// its chunks unless `design` gives some. So both get the same levels, which OME-Zarr asks of labels.
     fn align(&self, image: &mut NewImage, design: &Design) {
-        let Some(host) = self.host.as_ref().map(|host| host.description()) else { return };
+        let Some(host) = self.host.as_ref().map(|host| host.description()) else {
+            return;
+        };
         let in_host = |axis: &Axis| host.axes.iter().position(|other| other.name == axis.name);
-        let shared = image.axes.iter().enumerate().filter(|(_, axis)| matches!(&*axis.name, "z" | "y" | "x"));
-        let Some(shared) = shared.map(|(own, axis)| Some((own, in_host(axis)?))).collect::<Option<Vec<_>>>() else {
+        let shared = image
+            .axes
+            .iter()
+            .enumerate()
+            .filter(|(_, axis)| matches!(&*axis.name, "z" | "y" | "x"));
+        let Some(shared) = shared
+            .map(|(own, axis)| Some((own, in_host(axis)?)))
+            .collect::<Option<Vec<_>>>()
+        else {
             return;
         };
         let fits = |&(own, other): &(usize, usize)| {
-            image.mag[own] == 1 && (image.axes[own].name == "z" || image.shape[own] == host.shape()[other])
+            image.mag[own] == 1
+                && (image.axes[own].name == "z" || image.shape[own] == host.shape()[other])
         };
         if !shared.iter().all(fits) {
             return;
         }
-        let takes_scale = shared.iter().all(|(own, _)| image.axes[*own].scale.is_none());
+        let takes_scale = shared
+            .iter()
+            .all(|(own, _)| image.axes[*own].scale.is_none());
         let takes_chunks = !design.gives_chunks();
         let objects = host.object_grid().filter(|objects| *objects != host.grid);
         if takes_chunks {

@@ -84,21 +84,39 @@ pub(super) use with_number;
 /// and only to another float.
 pub(super) fn convert(from: Dtype, source: &[u8], to: Dtype, target: &mut [u8]) -> Result<()> {
     const PIECE: usize = 1 << 16;
-    let conversion = Conversion::new(from, to)
-        .map_err(|_| error!(Unsupported, "{from} cannot become {to}; choose another --dtype"))?;
-    for (source, target) in source.chunks(PIECE * from.size()).zip(target.chunks_mut(PIECE * to.size())) {
+    let conversion = Conversion::new(from, to).map_err(|_| {
+        error!(
+            Unsupported,
+            "{from} cannot become {to}; choose another --dtype"
+        )
+    })?;
+    for (source, target) in source
+        .chunks(PIECE * from.size())
+        .zip(target.chunks_mut(PIECE * to.size()))
+    {
         let outcome = if conversion.is_lossless() {
             conversion.run(source, target);
             Ok(())
         } else if from.kind() == to.kind() && matches!(to.kind(), 'f' | 'c') {
             conversion.run(source, target);
-            let most = if to == Dtype::F16 { f16::MAX.to_f64() } else { f32::MAX.into() };
-            let beyond = to_floats(from, source).into_iter().find(|value| value.is_finite() && value.abs() > most);
+            let most = if to == Dtype::F16 {
+                f16::MAX.to_f64()
+            } else {
+                f32::MAX.into()
+            };
+            let beyond = to_floats(from, source)
+                .into_iter()
+                .find(|value| value.is_finite() && value.abs() > most);
             beyond.map_or(Ok(()), |value| Err(format!("{value:e}")))
         } else {
             conversion.run_exactly(source, target)
         };
-        outcome.map_err(|value| error!(Invalid, "{to} cannot hold the value {value}; choose another --dtype"))?;
+        outcome.map_err(|value| {
+            error!(
+                Invalid,
+                "{to} cannot hold the value {value}; choose another --dtype"
+            )
+        })?;
     }
     Ok(())
 }
@@ -106,7 +124,13 @@ pub(super) fn convert(from: Dtype, source: &[u8], to: Dtype, target: &mut [u8]) 
 /// The largest of some object ids.
 pub(super) fn largest(dtype: Dtype, voxels: &[u8]) -> u64 {
     fn of<T: Number>(voxels: &[u8]) -> Option<u64> {
-        voxels.chunks_exact(size_of::<T>()).map(T::load).max_by(T::order)?.to_string().parse().ok()
+        voxels
+            .chunks_exact(size_of::<T>())
+            .map(T::load)
+            .max_by(T::order)?
+            .to_string()
+            .parse()
+            .ok()
     }
     with_number!(dtype, T => of::<T>(voxels), None).unwrap_or(0)
 }

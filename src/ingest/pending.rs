@@ -9,7 +9,9 @@ use bytes::Bytes;
 use crate::error::{Result, fail};
 use crate::format::create::Documents;
 use crate::format::{Array, Node, Source};
-use crate::storage::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, join, retry_conflicts};
+use crate::storage::{
+    Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, join, retry_conflicts,
+};
 
 /// A change of metadata. It gives the key of the array that it concerns.
 pub(super) type Change<'a> = &'a dyn Fn(&mut Documents) -> Result<String>;
@@ -18,13 +20,28 @@ pub(super) type Change<'a> = &'a dyn Fn(&mut Documents) -> Result<String>;
 pub(super) fn preview(storage: &Arc<dyn Storage>, change: Change) -> Result<Arc<dyn Array>> {
     let mut documents = Documents::new(&**storage);
     let key = change(&mut documents)?;
-    let documents = documents.into_edits().into_iter().map(|edit| (edit.key, edit.bytes.into())).collect();
-    let array = open_array(Arc::new(Pending { storage: storage.clone(), documents }), &key)?;
+    let documents = documents
+        .into_edits()
+        .into_iter()
+        .map(|edit| (edit.key, edit.bytes.into()))
+        .collect();
+    let array = open_array(
+        Arc::new(Pending {
+            storage: storage.clone(),
+            documents,
+        }),
+        &key,
+    )?;
     check_writable(&*array).map(|()| array)
 }
 
 pub(super) fn check_writable(array: &dyn Array) -> Result<()> {
-    match array.description().read_only_reason.as_deref().or(array.storage().read_only_reason()) {
+    match array
+        .description()
+        .read_only_reason
+        .as_deref()
+        .or(array.storage().read_only_reason())
+    {
         Some(reason) => fail!(ReadOnly, "{}: {reason}", array.address()),
         None => Ok(()),
     }
@@ -36,7 +53,11 @@ pub(super) fn publish(storage: &dyn Storage, change: Change) -> Result<()> {
         let mut documents = Documents::new(storage);
         change(&mut documents)?;
         let edits = documents.into_edits();
-        edits.iter().try_for_each(|edit| storage.put_if(&edit.key, edit.expected.as_ref(), &edit.bytes).map(drop))
+        edits.iter().try_for_each(|edit| {
+            storage
+                .put_if(&edit.key, edit.expected.as_ref(), &edit.bytes)
+                .map(drop)
+        })
     })
 }
 
@@ -44,7 +65,11 @@ pub(super) fn open_array(storage: Arc<dyn Storage>, key: &str) -> Result<Arc<dyn
     match Source::at(storage.clone(), key.to_owned()).node("")? {
         Some(Node::Array(array)) => Ok(array),
         Some(Node::Broken(error)) => Err(error),
-        _ => fail!(NotFound, "{}: no dataset is here; restore it", storage.address(key)),
+        _ => fail!(
+            NotFound,
+            "{}: no dataset is here; restore it",
+            storage.address(key)
+        ),
     }
 }
 
@@ -75,14 +100,21 @@ struct Pending {
 
 impl Pending {
     fn stat_of(bytes: &Bytes) -> Stat {
-        Stat { version: Version("pending".into()), len: bytes.len() as u64, modified: SystemTime::UNIX_EPOCH }
+        Stat {
+            version: Version("pending".into()),
+            len: bytes.len() as u64,
+            modified: SystemTime::UNIX_EPOCH,
+        }
     }
 
     fn entries(&self, directory: &str) -> impl Iterator<Item = Entry> {
         let prefix = join(directory, "/").replace("//", "/");
         self.documents.keys().filter_map(move |key| {
             let rest = key.strip_prefix(prefix.trim_start_matches('/'))?;
-            Some(Entry { name: rest.split('/').next()?.to_owned(), is_directory: rest.contains('/') })
+            Some(Entry {
+                name: rest.split('/').next()?.to_owned(),
+                is_directory: rest.contains('/'),
+            })
         })
     }
 }
@@ -93,18 +125,26 @@ impl Storage for Pending {
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
-        let Some(bytes) = self.documents.get(key) else { return self.storage.get(key, part) };
+        let Some(bytes) = self.documents.get(key) else {
+            return self.storage.get(key, part);
+        };
         let stat = Self::stat_of(bytes);
         let range = match part {
             Part::Whole { .. } => 0..stat.len,
             Part::Range(range) => range.start.min(stat.len)..range.end.min(stat.len),
             Part::Tail(count) => stat.len.saturating_sub(count)..stat.len,
         };
-        Ok(Some(Fetched { bytes: bytes.slice(range.start as usize..range.end as usize), stat }))
+        Ok(Some(Fetched {
+            bytes: bytes.slice(range.start as usize..range.end as usize),
+            stat,
+        }))
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        self.documents.get(key).map_or_else(|| self.storage.stat(key), |bytes| Ok(Some(Self::stat_of(bytes))))
+        self.documents.get(key).map_or_else(
+            || self.storage.stat(key),
+            |bytes| Ok(Some(Self::stat_of(bytes))),
+        )
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {
@@ -122,9 +162,10 @@ impl Storage for Pending {
     /// An edit that chunks call for, such as a larger `largestSegmentId`, is dropped. No one host
     /// sees all the chunks, so [`publish`] makes it from the progress records.
     fn replace(&self, key: &str, replacement: Replacement) -> Result<Version> {
-        self.documents
-            .get(key)
-            .map_or_else(|| self.storage.replace(key, replacement), |bytes| Ok(Self::stat_of(bytes).version))
+        self.documents.get(key).map_or_else(
+            || self.storage.replace(key, replacement),
+            |bytes| Ok(Self::stat_of(bytes).version),
+        )
     }
 
     fn holds(&self, key: &str, receipt: &Receipt) -> Result<bool> {

@@ -23,15 +23,24 @@ pub(crate) enum Method {
 
 impl Method {
     /// The method that was asked for, or else the one that suits the data.
-    pub(super) fn choose(asked: Option<Self>, dtype: Dtype, is_labels: bool) -> crate::Result<Self> {
+    pub(super) fn choose(
+        asked: Option<Self>,
+        dtype: Dtype,
+        is_labels: bool,
+    ) -> crate::Result<Self> {
         match (asked, dtype.kind()) {
             (None | Some(Self::Nearest), 'c') => Ok(Self::Nearest),
             (_, 'c') => {
-                crate::error::fail!(Unsupported, "{dtype} voxels can only be downsampled with --method nearest")
+                crate::error::fail!(
+                    Unsupported,
+                    "{dtype} voxels can only be downsampled with --method nearest"
+                )
             }
             (Some(method), _) => Ok(method),
             // No detector gives 64-bit integers.
-            _ if is_labels || matches!(dtype, Dtype::Bool | Dtype::U64 | Dtype::I64) => Ok(Self::Mode),
+            _ if is_labels || matches!(dtype, Dtype::Bool | Dtype::U64 | Dtype::I64) => {
+                Ok(Self::Mode)
+            }
             _ => Ok(Self::Mean),
         }
     }
@@ -52,11 +61,17 @@ impl Method {
             Self::Nearest => first,
             Self::Max => values.iter().copied().max_by(T::order).unwrap_or(first),
             Self::Min => values.iter().copied().min_by(T::order).unwrap_or(first),
-            Self::Median => *values.select_nth_unstable_by((values.len() - 1) / 2, T::order).1,
+            Self::Median => {
+                *values
+                    .select_nth_unstable_by((values.len() - 1) / 2, T::order)
+                    .1
+            }
             Self::Mode => {
                 values.sort_unstable_by(T::order);
                 let runs = values.chunk_by(|a, b| a.order(b).is_eq());
-                runs.rev().max_by_key(|run| run.len()).map_or(first, |run| run[0])
+                runs.rev()
+                    .max_by_key(|run| run.len())
+                    .map_or(first, |run| run[0])
             }
         }
     }
@@ -84,7 +99,8 @@ impl Reduction {
     /// The finer voxels, of those `within`, that make up `target`.
     pub(super) fn source_of(&self, target: &Region, within: &Region) -> Region {
         Region::from_ranges(
-            (0..target.rank()).map(|axis| self.span(axis, target.start[axis]..target.end[axis], within)),
+            (0..target.rank())
+                .map(|axis| self.span(axis, target.start[axis]..target.end[axis], within)),
         )
     }
 
@@ -129,20 +145,37 @@ impl Reduction {
         let block = |axis: usize, at: u64| {
             let span = self.span(axis, at..at + 1, source);
             let middle = span.start + (span.end - span.start - 1) / 2;
-            if self.method == Method::Nearest { middle..middle + 1 } else { span }
+            if self.method == Method::Nearest {
+                middle..middle + 1
+            } else {
+                span
+            }
         };
         let (last, size) = (target.rank() - 1, self.dtype.size());
         let columns = (target.start[last]..target.end[last]).map(|at| block(last, at));
         let from_edge = |at: u64| (at - source.start[last]) as usize;
-        let columns: Vec<_> = columns.map(|span| from_edge(span.start)..from_edge(span.end)).collect();
+        let columns: Vec<_> = columns
+            .map(|span| from_edge(span.start)..from_edge(span.end))
+            .collect();
         let mut lines = target.clone();
         lines.end[last] = lines.start[last] + 1;
         let mut rows = Vec::new();
-        for (line, out) in lines.positions().zip(out.chunks_exact_mut(columns.len() * size)) {
+        for (line, out) in lines
+            .positions()
+            .zip(out.chunks_exact_mut(columns.len() * size))
+        {
             let first_column = source.start[last]..source.start[last] + 1;
-            let starts = Region::from_ranges((0..last).map(|axis| block(axis, line[axis])).chain([first_column]));
+            let starts = Region::from_ranges(
+                (0..last)
+                    .map(|axis| block(axis, line[axis]))
+                    .chain([first_column]),
+            );
             rows.clear();
-            rows.extend(starts.positions().map(|start| source.number_of(&start) as usize));
+            rows.extend(
+                starts
+                    .positions()
+                    .map(|start| source.number_of(&start) as usize),
+            );
             for (columns, out) in columns.iter().zip(out.chunks_exact_mut(size)) {
                 reduce(&rows, columns.clone(), out);
             }
@@ -157,9 +190,13 @@ mod tests {
     #[test]
     fn methods_break_ties_as_documented() {
         use Method::*;
-        let results = [Mean, Mode, Median, Max, Min].map(|method| method.apply(&mut [7i8, -4, 7, -4]));
+        let results =
+            [Mean, Mode, Median, Max, Min].map(|method| method.apply(&mut [7i8, -4, 7, -4]));
         assert_eq!(results, [2, -4, -4, 7, -4]);
-        assert_eq!([[0, 1], [1, 2], [-1, -2]].map(|mut pair: [i16; 2]| Mean.apply(&mut pair)), [0, 2, -2]);
+        assert_eq!(
+            [[0, 1], [1, 2], [-1, -2]].map(|mut pair: [i16; 2]| Mean.apply(&mut pair)),
+            [0, 2, -2]
+        );
         assert_eq!(Mean.apply(&mut [u64::MAX, u64::MAX - 2]), u64::MAX - 1);
         assert!(Min.apply(&mut [1.0, f32::NAN]).is_nan());
     }
@@ -167,7 +204,12 @@ mod tests {
     #[test]
     fn partial_blocks_at_both_edges_count() {
         let (factors, phase) = ([2, 2][..].into(), [0, 1][..].into());
-        let reduction = Reduction { method: Method::Mean, dtype: Dtype::U8, factors, phase };
+        let reduction = Reduction {
+            method: Method::Mean,
+            dtype: Dtype::U8,
+            factors,
+            phase,
+        };
         let (target, mut out) = (Region::whole(&[1, 3]), [0; 3]);
         let source = reduction.source_of(&target, &Region::whole(&[1, 4]));
         reduction.apply(&source, &[10, 20, 30, 40], &target, &mut out);

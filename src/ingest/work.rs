@@ -41,16 +41,31 @@ impl Resources {
     pub(super) fn volume(&self, array: Arc<dyn Array>) -> Arc<Volume> {
         // No chunk is used twice, so a cache beyond the objects in hand would only fill up.
         let description = array.description();
-        let chunks =
-            description.chunks_per_object.iter().flatten().product::<u64>().max(8 * self.settings.threads as u64);
-        let enough = chunks.saturating_mul(4 * description.chunk_bytes() as u64).max(64 << 20);
-        let (cache_bytes, spill_dir) = (enough.min(self.quarter()), self.settings.spill_dir.clone());
-        Engine::new(Settings { cache_bytes, spill_dir, refresh: None, ..self.settings }).volume(array)
+        let chunks = description
+            .chunks_per_object
+            .iter()
+            .flatten()
+            .product::<u64>()
+            .max(8 * self.settings.threads as u64);
+        let enough = chunks
+            .saturating_mul(4 * description.chunk_bytes() as u64)
+            .max(64 << 20);
+        let (cache_bytes, spill_dir) =
+            (enough.min(self.quarter()), self.settings.spill_dir.clone());
+        Engine::new(Settings {
+            cache_bytes,
+            spill_dir,
+            refresh: None,
+            ..self.settings
+        })
+        .volume(array)
     }
 
     /// A file with no name, so that it goes however the process ends.
     pub(super) fn spill_file(&self) -> Result<Arc<File>> {
-        tempfile::tempfile_in(&self.settings.spill_dir).map(Arc::new).at(self.spill_name())
+        tempfile::tempfile_in(&self.settings.spill_dir)
+            .map(Arc::new)
+            .at(self.spill_name())
     }
 
     pub(super) fn spill_name(&self) -> String {
@@ -69,8 +84,13 @@ impl std::str::FromStr for Share {
     type Err = crate::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.split_once('/').map(|(number, count)| (number.parse(), count.parse())) {
-            Some((Ok(number), Ok(count))) if (1..=count).contains(&number) => Ok(Self { number, count }),
+        match text
+            .split_once('/')
+            .map(|(number, count)| (number.parse(), count.parse()))
+        {
+            Some((Ok(number), Ok(count))) if (1..=count).contains(&number) => {
+                Ok(Self { number, count })
+            }
             _ => fail!(Usage, "write K/N with K from 1 to N, such as 2/8"),
         }
     }
@@ -79,22 +99,30 @@ impl std::str::FromStr for Share {
 impl Share {
     /// This share of `len` items.
     pub(crate) fn of(self, len: u64) -> std::ops::Range<u64> {
-        let edge = |shares: u64| (u128::from(len) * u128::from(shares) / u128::from(self.count)) as u64;
+        let edge =
+            |shares: u64| (u128::from(len) * u128::from(shares) / u128::from(self.count)) as u64;
         edge(self.number - 1)..edge(self.number)
     }
 }
 
 /// Drawn only on a terminal.
 pub(super) fn progress_bar(bytes: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+    let style = ProgressStyle::with_template(
+        "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+    );
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(bytes).with_style(style).with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(bytes)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear)
 }
 
 /// Zeroed memory, or an error where an image claims more than the machine has.
 pub(super) fn buffer(bytes: u64) -> Result<Vec<u8>> {
     if Vec::<u8>::new().try_reserve_exact(bytes as usize).is_err() {
-        fail!(TooLarge, "{bytes} bytes do not fit in memory; use smaller sections or a larger machine");
+        fail!(
+            TooLarge,
+            "{bytes} bytes do not fit in memory; use smaller sections or a larger machine"
+        );
     }
     Ok(vec![0; bytes as usize])
 }

@@ -24,7 +24,10 @@ fn plant(storage: &dyn Storage) {
 
 fn reads(storage: &dyn Storage, root: &str) {
     let key = |key| join(root, key);
-    let (large, stat) = (pattern(LEN), storage.stat(&key("read/large")).unwrap().unwrap());
+    let (large, stat) = (
+        pattern(LEN),
+        storage.stat(&key("read/large")).unwrap().unwrap(),
+    );
     assert_eq!(stat.len, LEN);
     assert!(stat.modified > SystemTime::UNIX_EPOCH);
     for (part, expected) in [
@@ -38,32 +41,79 @@ fn reads(storage: &dyn Storage, root: &str) {
         (Part::Tail(1000), LEN - 1000..LEN),
         (Part::Tail(LEN + 1), 0..LEN),
     ] {
-        let fetched = storage.get(&key("read/large"), part.clone()).unwrap().unwrap();
-        assert!(fetched.bytes == large[expected.start as usize..expected.end as usize], "{part:?}");
-        assert_eq!((fetched.stat.len, &fetched.stat.version), (LEN, &stat.version), "{part:?}");
-        assert!(storage.get(&key("read/empty"), part.clone()).unwrap().unwrap().bytes.is_empty(), "{part:?}");
+        let fetched = storage
+            .get(&key("read/large"), part.clone())
+            .unwrap()
+            .unwrap();
+        assert!(
+            fetched.bytes == large[expected.start as usize..expected.end as usize],
+            "{part:?}"
+        );
+        assert_eq!(
+            (fetched.stat.len, &fetched.stat.version),
+            (LEN, &stat.version),
+            "{part:?}"
+        );
+        assert!(
+            storage
+                .get(&key("read/empty"), part.clone())
+                .unwrap()
+                .unwrap()
+                .bytes
+                .is_empty(),
+            "{part:?}"
+        );
         assert!(storage.get(&key("read/absent"), part).unwrap().is_none());
     }
-    let refused = storage.get(&key("read/large"), Part::Whole { at_most: LEN - 1 }).unwrap_err();
+    let refused = storage
+        .get(&key("read/large"), Part::Whole { at_most: LEN - 1 })
+        .unwrap_err();
     assert_eq!(refused.kind(), Kind::Corrupt);
     assert!(refused.to_string().contains("read/large"));
-    assert_eq!(storage.get(&key(ODD_KEY), WHOLE).unwrap().unwrap().bytes, "odd");
+    assert_eq!(
+        storage.get(&key(ODD_KEY), WHOLE).unwrap().unwrap().bytes,
+        "odd"
+    );
     for absent in ["read/absent", "read/deep", "read/large/below"] {
         assert!(storage.stat(&key(absent)).unwrap().is_none(), "{absent}");
     }
     assert!(storage.is_directory(&key("read/deep")).unwrap());
-    assert_eq!(storage.get(&key("read/../read/large"), WHOLE).unwrap_err().kind(), Kind::Denied);
+    assert_eq!(
+        storage
+            .get(&key("read/../read/large"), WHOLE)
+            .unwrap_err()
+            .kind(),
+        Kind::Denied
+    );
 }
 
 fn lists(storage: &dyn Storage) {
-    let listed: Vec<_> =
-        storage.list("read").unwrap().into_iter().map(|entry| (entry.name, entry.is_directory)).collect();
-    let expected = [(&ODD_KEY[5..], false), ("deep", true), ("empty", false), ("large", false)];
-    assert_eq!(listed, expected.map(|(name, is_directory)| (name.to_owned(), is_directory)));
-    assert!(storage.list("").unwrap().contains(&Entry { name: "read".into(), is_directory: true }));
+    let listed: Vec<_> = storage
+        .list("read")
+        .unwrap()
+        .into_iter()
+        .map(|entry| (entry.name, entry.is_directory))
+        .collect();
+    let expected = [
+        (&ODD_KEY[5..], false),
+        ("deep", true),
+        ("empty", false),
+        ("large", false),
+    ];
+    assert_eq!(
+        listed,
+        expected.map(|(name, is_directory)| (name.to_owned(), is_directory))
+    );
+    assert!(storage.list("").unwrap().contains(&Entry {
+        name: "read".into(),
+        is_directory: true
+    }));
     assert!(storage.is_directory("").unwrap());
     for other in ["rea", "read/large"] {
-        assert!(storage.list(other).unwrap().is_empty() && !storage.is_directory(other).unwrap(), "{other}");
+        assert!(
+            storage.list(other).unwrap().is_empty() && !storage.is_directory(other).unwrap(),
+            "{other}"
+        );
     }
 }
 
@@ -71,13 +121,34 @@ fn replaces(storage: &dyn Storage, key: &str) {
     let content = || storage.get(key, WHOLE).unwrap().unwrap().bytes;
     let first = storage.put_if(key, None, b"one").unwrap();
     assert_eq!(storage.version(key).unwrap().as_ref(), Some(&first));
-    assert_eq!(storage.put_if(key, None, b"rival").unwrap_err().kind(), Kind::Conflict);
+    assert_eq!(
+        storage.put_if(key, None, b"rival").unwrap_err().kind(),
+        Kind::Conflict
+    );
     let second = storage.put_if(key, Some(&first), b"two").unwrap();
-    assert_eq!(storage.put_if(key, Some(&first), b"late").unwrap_err().kind(), Kind::Conflict);
-    let write = &mut |sink: &mut dyn Sink| sink.write_all(b"half").at(key).and(Err(error!(Corrupt, "given up")));
+    assert_eq!(
+        storage
+            .put_if(key, Some(&first), b"late")
+            .unwrap_err()
+            .kind(),
+        Kind::Conflict
+    );
+    let write = &mut |sink: &mut dyn Sink| {
+        sink.write_all(b"half")
+            .at(key)
+            .and(Err(error!(Corrupt, "given up")))
+    };
     assert!(
         storage
-            .replace(key, Replacement { expected: Some(&second), write, staged: &mut drop, shared_sync: None })
+            .replace(
+                key,
+                Replacement {
+                    expected: Some(&second),
+                    write,
+                    staged: &mut drop,
+                    shared_sync: None
+                }
+            )
             .is_err()
     );
     assert_eq!(content(), "two");
@@ -85,7 +156,9 @@ fn replaces(storage: &dyn Storage, key: &str) {
     // Larger than what is staged in memory, with a hole, and written out of order as shards are.
     const HOLE: usize = 9 << 20;
     let write = &mut |sink: &mut dyn Sink| {
-        sink.seek(SeekFrom::Start(HOLE as u64)).and(sink.write_all(b"end")).at(key)?;
+        sink.seek(SeekFrom::Start(HOLE as u64))
+            .and(sink.write_all(b"end"))
+            .at(key)?;
         sink.rewind().and(sink.write_all(b"start")).at(key)
     };
     let mut receipts = Vec::new();
@@ -93,7 +166,17 @@ fn replaces(storage: &dyn Storage, key: &str) {
         assert!(!storage.holds(key, &receipt).unwrap());
         receipts.push(receipt);
     };
-    storage.replace(key, Replacement { expected: Some(&second), write, staged, shared_sync: None }).unwrap();
+    storage
+        .replace(
+            key,
+            Replacement {
+                expected: Some(&second),
+                write,
+                staged,
+                shared_sync: None,
+            },
+        )
+        .unwrap();
     let mut expected = [b"start", &vec![0; HOLE - 5][..], b"end"].concat();
     assert!(content() == expected && storage.holds(key, &receipts[0]).unwrap());
     expected[HOLE] ^= 1;
@@ -103,22 +186,44 @@ fn replaces(storage: &dyn Storage, key: &str) {
     storage.delete(key).unwrap();
     storage.delete(key).unwrap();
     assert!(storage.stat(key).unwrap().is_none() && !storage.holds(key, &receipts[0]).unwrap());
-    assert_eq!(storage.put_if(key, Some(&second), b"late").unwrap_err().kind(), Kind::Conflict);
-    assert!(storage.list(key.split_once('/').unwrap().0).unwrap().is_empty());
+    assert_eq!(
+        storage
+            .put_if(key, Some(&second), b"late")
+            .unwrap_err()
+            .kind(),
+        Kind::Conflict
+    );
+    assert!(
+        storage
+            .list(key.split_once('/').unwrap().0)
+            .unwrap()
+            .is_empty()
+    );
 }
 
 fn racing_writers_lose_nothing(storage: &dyn Storage) {
     let append = |byte: u8| {
         let old = storage.get("race/log", WHOLE)?;
         let grown = [old.as_ref().map_or(&[][..], |old| &old.bytes), &[byte]].concat();
-        storage.put_if("race/log", old.as_ref().map(|old| &old.stat.version), &grown)
+        storage.put_if(
+            "race/log",
+            old.as_ref().map(|old| &old.stat.version),
+            &grown,
+        )
     };
     std::thread::scope(|scope| {
         for writer in 0..6 {
-            scope.spawn(move || (0..5).for_each(|turn| drop(retry_conflicts(|| append(writer * 5 + turn)).unwrap())));
+            scope.spawn(move || {
+                (0..5).for_each(|turn| drop(retry_conflicts(|| append(writer * 5 + turn)).unwrap()))
+            });
         }
     });
-    let mut log = storage.get("race/log", WHOLE).unwrap().unwrap().bytes.to_vec();
+    let mut log = storage
+        .get("race/log", WHOLE)
+        .unwrap()
+        .unwrap()
+        .bytes
+        .to_vec();
     log.sort_unstable();
     assert_eq!(log, (0..30).collect::<Vec<_>>());
 }
@@ -140,10 +245,26 @@ struct Server {
 impl Server {
     fn start(script: &str, arguments: &[&str]) -> Self {
         let mut command = Command::new("python3");
-        command.arg(format!("{}/contrib/bench/{script}", env!("CARGO_MANIFEST_DIR"))).args(arguments);
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let port = BufReader::new(process.stdout.take().unwrap()).lines().next();
-        Self { process, port: port.expect("no server; has contrib/install-s3-server been run?").unwrap() }
+        command
+            .arg(format!(
+                "{}/contrib/bench/{script}",
+                env!("CARGO_MANIFEST_DIR")
+            ))
+            .args(arguments);
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let port = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next();
+        Self {
+            process,
+            port: port
+                .expect("no server; has contrib/install-s3-server been run?")
+                .unwrap(),
+        }
     }
 
     fn with_faults(&self, faults: &[&str]) -> Self {
@@ -152,7 +273,10 @@ impl Server {
 
     fn open(&self, scheme: &str, rest: &str) -> (Arc<dyn Storage>, String) {
         let variables = [
-            ("AWS_ENDPOINT_URL", &*format!("http://127.0.0.1:{}", self.port)),
+            (
+                "AWS_ENDPOINT_URL",
+                &*format!("http://127.0.0.1:{}", self.port),
+            ),
             ("AWS_ALLOW_HTTP", "true"),
             ("AWS_ACCESS_KEY_ID", "test-key-id"),
             ("AWS_SECRET_ACCESS_KEY", "test-secret-key"),
@@ -171,7 +295,10 @@ impl Drop for Server {
 
 fn with_s3(test: impl FnOnce(&Server)) {
     let directory = tempfile::tempdir().unwrap();
-    test(&Server::start("s3_server.py", &[directory.path().to_str().unwrap()]));
+    test(&Server::start(
+        "s3_server.py",
+        &[directory.path().to_str().unwrap()],
+    ));
 }
 
 #[test]
@@ -187,7 +314,11 @@ fn s3() {
         let (storage, _) = server.open("s3", "private");
         conforms(&*storage);
         assert_eq!(server.open("S3", "private//a b/./c/").1, "a b/c");
-        let missing = server.open("s3", "no-such-bucket").0.get("read/large", WHOLE).unwrap_err();
+        let missing = server
+            .open("s3", "no-such-bucket")
+            .0
+            .get("read/large", WHOLE)
+            .unwrap_err();
         assert!(missing.to_string().contains("NoSuchBucket"), "{missing}");
         for fault in ["503-first", "429-first", "drop-first", "cut-first"] {
             let proxy = server.with_faults(&[fault]);
@@ -203,15 +334,29 @@ fn s3() {
 fn s3_listing_of_several_pages() {
     with_s3(|server| {
         let (storage, _) = server.open("s3", "private");
-        let (storage, names) = (&*storage, (0..1024).map(|number| format!("{number:04}")).collect::<Vec<_>>());
+        let (storage, names) = (
+            &*storage,
+            (0..1024)
+                .map(|number| format!("{number:04}"))
+                .collect::<Vec<_>>(),
+        );
         std::thread::scope(|scope| {
             for share in names.chunks(16) {
                 scope.spawn(move || {
-                    share.iter().for_each(|name| drop(storage.put_if(&join("many", name), None, b"").unwrap()))
+                    share.iter().for_each(|name| {
+                        drop(storage.put_if(&join("many", name), None, b"").unwrap())
+                    })
                 });
             }
         });
-        assert!(storage.list("many").unwrap().into_iter().map(|entry| entry.name).eq(names));
+        assert!(
+            storage
+                .list("many")
+                .unwrap()
+                .into_iter()
+                .map(|entry| entry.name)
+                .eq(names)
+        );
     });
 }
 
@@ -232,10 +377,20 @@ fn http() {
             let proxy = server.with_faults(faults);
             let (storage, _) = proxy.open("http", &format!("127.0.0.1:{}", proxy.port));
             let key = join("public", ODD_KEY);
-            assert_eq!(proxy.open("http", &storage.address(&key)["http://".len()..]).1, key);
+            assert_eq!(
+                proxy
+                    .open("http", &storage.address(&key)["http://".len()..])
+                    .1,
+                key
+            );
             reads(&*storage, "public");
-            assert_eq!(storage.list("public").unwrap_err().kind(), Kind::Unsupported);
-            assert!(storage.read_only_reason().is_some() && storage.put("public/new", b"").is_err());
+            assert_eq!(
+                storage.list("public").unwrap_err().kind(),
+                Kind::Unsupported
+            );
+            assert!(
+                storage.read_only_reason().is_some() && storage.put("public/new", b"").is_err()
+            );
         }
     });
 }

@@ -41,14 +41,20 @@ pub(crate) struct SharedSync(Mutex<BTreeSet<PathBuf>>);
 
 impl SharedSync {
     pub(crate) fn finish(self) -> Result<()> {
-        self.0.into_inner().iter().try_for_each(|directory| sync_directory(directory).at(directory.display()))
+        self.0
+            .into_inner()
+            .iter()
+            .try_for_each(|directory| sync_directory(directory).at(directory.display()))
     }
 }
 
 impl LocalStorage {
     /// `root` should be absolute. It need not exist until something is written.
     pub(crate) fn new(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), durable: Mutex::default() }
+        Self {
+            root: root.into(),
+            durable: Mutex::default(),
+        }
     }
 
     /// Whoever made a directory above `path`, be it another thread, host or crashed run, may not
@@ -59,9 +65,15 @@ impl LocalStorage {
             Some(shared) => shared.0.lock().extend(path.parent().map(Path::to_owned)),
             None => sync_parent(path)?,
         }
-        let unknown = path.ancestors().skip(1).take_while(|directory| !self.durable.lock().contains(*directory));
+        let unknown = path
+            .ancestors()
+            .skip(1)
+            .take_while(|directory| !self.durable.lock().contains(*directory));
         let unknown: Vec<_> = unknown.collect();
-        for (directory, parent) in unknown.iter().filter_map(|directory| Some((directory, directory.parent()?))) {
+        for (directory, parent) in unknown
+            .iter()
+            .filter_map(|directory| Some((directory, directory.parent()?)))
+        {
             if directory.metadata()?.dev() != parent.metadata()?.dev() {
                 break;
             }
@@ -81,7 +93,11 @@ impl LocalStorage {
 
     fn path(&self, key: &str) -> Result<PathBuf> {
         check_key(key)?;
-        Ok(if key.is_empty() { self.root.clone() } else { self.root.join(key) })
+        Ok(if key.is_empty() {
+            self.root.clone()
+        } else {
+            self.root.join(key)
+        })
     }
 }
 
@@ -90,9 +106,16 @@ fn found<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
     match outcome {
         Ok(value) => Ok(Some(value)),
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            match path.ancestors().find_map(|place| Some((place, place.symlink_metadata().ok()?))) {
+            match path
+                .ancestors()
+                .find_map(|place| Some((place, place.symlink_metadata().ok()?)))
+            {
                 Some((link, metadata)) if metadata.is_symlink() && !link.exists() => {
-                    fail!(Io, "{}: this link leads nowhere; restore its target", link.display())
+                    fail!(
+                        Io,
+                        "{}: this link leads nowhere; restore its target",
+                        link.display()
+                    )
                 }
                 _ => Ok(None),
             }
@@ -103,28 +126,51 @@ fn found<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
 }
 
 fn misplaced(path: &Path, expected: &str) -> Error {
-    error!(Corrupt, "{}: a {expected} was expected here; move this out of the store", path.display())
+    error!(
+        Corrupt,
+        "{}: a {expected} was expected here; move this out of the store",
+        path.display()
+    )
 }
 
 fn stat_of(metadata: &Metadata) -> Stat {
     // The change time is left out because the rename that publishes a file alters it.
-    let version =
-        format!("{:x}-{:x}-{:x}.{:x}", metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec());
+    let version = format!(
+        "{:x}-{:x}-{:x}.{:x}",
+        metadata.ino(),
+        metadata.len(),
+        metadata.mtime(),
+        metadata.mtime_nsec()
+    );
     let modified = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-    Stat { version: Version(version.into()), len: metadata.len(), modified }
+    Stat {
+        version: Version(version.into()),
+        len: metadata.len(),
+        modified,
+    }
 }
 
 impl Storage for LocalStorage {
     fn address(&self, key: &str) -> String {
-        if key.is_empty() { self.root.display().to_string() } else { self.root.join(key).display().to_string() }
+        if key.is_empty() {
+            self.root.display().to_string()
+        } else {
+            self.root.join(key).display().to_string()
+        }
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
         let path = self.path(key)?;
         // Without O_NONBLOCK, opening a FIFO would wait for a writer for ever.
-        let opened =
-            step(Step::Read, &path, || OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path));
-        let Some(mut file) = found(&path, opened)? else { return Ok(None) };
+        let opened = step(Step::Read, &path, || {
+            OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(&path)
+        });
+        let Some(mut file) = found(&path, opened)? else {
+            return Ok(None);
+        };
         let metadata = file.metadata().at(path.display())?;
         if !metadata.is_file() {
             return Err(misplaced(&path, "file"));
@@ -132,7 +178,11 @@ impl Storage for LocalStorage {
         let len = metadata.len();
         let range = match part {
             Part::Whole { at_most } if len > at_most => {
-                fail!(Corrupt, "{}: its {len} bytes are over the limit of {at_most} for such a file", path.display())
+                fail!(
+                    Corrupt,
+                    "{}: its {len} bytes are over the limit of {at_most} for such a file",
+                    path.display()
+                )
             }
             Part::Whole { .. } => 0..len,
             Part::Range(range) => range.start.min(len)..range.end.min(len),
@@ -145,12 +195,22 @@ impl Storage for LocalStorage {
         let mut bytes = Vec::with_capacity(count as usize);
         while bytes.len() < count as usize {
             let missing = count as usize - bytes.len();
-            if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes)).at(path.display())? == 0 {
-                fail!(Conflict, "{}: it became {missing} bytes shorter while it was read", path.display());
+            if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))
+                .at(path.display())?
+                == 0
+            {
+                fail!(
+                    Conflict,
+                    "{}: it became {missing} bytes shorter while it was read",
+                    path.display()
+                );
             }
         }
         bytes.truncate(count as usize);
-        Ok(Some(Fetched { bytes: bytes.into(), stat: stat_of(&metadata) }))
+        Ok(Some(Fetched {
+            bytes: bytes.into(),
+            stat: stat_of(&metadata),
+        }))
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
@@ -165,9 +225,12 @@ impl Storage for LocalStorage {
         let path = self.path(key)?;
         match step(Step::Read, &path, || path.metadata()) {
             Ok(metadata) if !metadata.is_file() => Err(misplaced(&path, "file")),
-            Err(cause) if cause.kind() == ErrorKind::NotADirectory => {
-                Err(misplaced(path.ancestors().find(|place| place.exists()).unwrap_or(&path), "folder"))
-            }
+            Err(cause) if cause.kind() == ErrorKind::NotADirectory => Err(misplaced(
+                path.ancestors()
+                    .find(|place| place.exists())
+                    .unwrap_or(&path),
+                "folder",
+            )),
             outcome => Ok(found(&path, outcome)?.map(|metadata| stat_of(&metadata).version)),
         }
     }
@@ -181,10 +244,14 @@ impl Storage for LocalStorage {
             match entry.file_name().into_string() {
                 Ok(name) if name.ends_with(LOCK_SUFFIX) => {}
                 Ok(name) => {
-                    let is_directory = kind.is_dir() || (kind.is_symlink() && entry.path().is_dir());
+                    let is_directory =
+                        kind.is_dir() || (kind.is_symlink() && entry.path().is_dir());
                     entries.push(Entry { name, is_directory });
                 }
-                Err(_) => log::warn!("{:?} is passed over because its name is not UTF-8; rename it", entry.path()),
+                Err(_) => log::warn!(
+                    "{:?} is passed over because its name is not UTF-8; rename it",
+                    entry.path()
+                ),
             }
         }
         entries.sort_by(|a, b| a.name.cmp(&b.name));
@@ -201,7 +268,11 @@ impl Storage for LocalStorage {
         let lock = Lock::take(&path)?;
         let old = found(&path, path.metadata())?;
         if old.as_ref().map(|old| stat_of(old).version).as_ref() != replacement.expected {
-            fail!(Conflict, "{}: another writer keeps changing it; try again", path.display());
+            fail!(
+                Conflict,
+                "{}: another writer keeps changing it; try again",
+                path.display()
+            );
         }
         old.iter().for_each(|old| inherit_access(&lock.file, old));
         let mut sink = BufWriter::new(&lock.file);
@@ -211,15 +282,19 @@ impl Storage for LocalStorage {
         let version = seal(&lock).at(path.display())?;
         (replacement.staged)(Receipt(version.0.to_string()));
         lock.rename_to(&path).at(path.display())?;
-        self.sync_name(&path, replacement.shared_sync).at(path.display())?;
+        self.sync_name(&path, replacement.shared_sync)
+            .at(path.display())?;
         Ok(version)
     }
 
     fn holds(&self, key: &str, receipt: &Receipt) -> Result<bool> {
-        let holds = self.stat(key)?.is_some_and(|stat| *stat.version.0 == receipt.0);
+        let holds = self
+            .stat(key)?
+            .is_some_and(|stat| *stat.version.0 == receipt.0);
         if holds {
             // Its writer may have died before the last step.
-            self.sync_name(&self.path(key)?, None).at(self.address(key))?;
+            self.sync_name(&self.path(key)?, None)
+                .at(self.address(key))?;
         }
         Ok(holds)
     }
@@ -234,10 +309,17 @@ impl Storage for LocalStorage {
 
     fn delete_tree(&self, key: &str) -> Result<()> {
         let path = self.path(key)?;
-        if !path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+        if !path
+            .symlink_metadata()
+            .is_ok_and(|metadata| metadata.is_dir())
+        {
             return self.delete(key);
         }
-        found(&path, fs::remove_dir_all(&path).and_then(|()| sync_parent(&path))).map(drop)
+        found(
+            &path,
+            fs::remove_dir_all(&path).and_then(|()| sync_parent(&path)),
+        )
+        .map(drop)
     }
 }
 
@@ -245,7 +327,8 @@ impl Storage for LocalStorage {
 fn inherit_access(file: &File, old: &Metadata) {
     // Only root may give a file away, and only a member may give it to a group. Some file
     // systems have neither owners nor modes. None of that is a reason to lose the voxels.
-    let owned = fchown(file, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(file, None, Some(old.gid())));
+    let owned = fchown(file, Some(old.uid()), Some(old.gid()))
+        .or_else(|_| fchown(file, None, Some(old.gid())));
     if let Err(cause) = owned.and(file.set_permissions(old.permissions())) {
         log::warn!("a replaced file could not keep its group or mode: {cause}");
     }
@@ -265,7 +348,11 @@ fn sync_parent(path: &Path) -> io::Result<()> {
 }
 
 fn create_parents(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().skip(1).take_while(|directory| !directory.exists()).collect();
+    let missing: Vec<_> = path
+        .ancestors()
+        .skip(1)
+        .take_while(|directory| !directory.exists())
+        .collect();
     for directory in missing.into_iter().rev() {
         match step(Step::Write, directory, || fs::create_dir(directory)) {
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
@@ -290,24 +377,41 @@ impl Lock {
         let started = Instant::now();
         while started.elapsed() < LOCK_PATIENCE {
             match Self::try_take(&path).at(target.display())? {
-                Some(file) => return Ok(Self { file, path, is_renamed: false }),
+                Some(file) => {
+                    return Ok(Self {
+                        file,
+                        path,
+                        is_renamed: false,
+                    });
+                }
                 None => std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(50))),
             }
         }
-        Err(error!(Busy, "{}: another writer has held this lock for minutes; end that program", path.display()))
+        Err(error!(
+            Busy,
+            "{}: another writer has held this lock for minutes; end that program",
+            path.display()
+        ))
     }
 
     fn try_take(path: &Path) -> io::Result<Option<File>> {
         let create = || OpenOptions::new().write(true).create_new(true).open(path);
         let file = match step(Step::Write, path, create) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return create_parents(path).map(|()| None),
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => match Self::open_existing(path) {
-                Ok(Some(file)) => file,
-                Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                    return Err(io::Error::new(cause.kind(), format!("{} is in the way: {cause}", path.display())));
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                return create_parents(path).map(|()| None);
+            }
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                match Self::open_existing(path) {
+                    Ok(Some(file)) => file,
+                    Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                        return Err(io::Error::new(
+                            cause.kind(),
+                            format!("{} is in the way: {cause}", path.display()),
+                        ));
+                    }
+                    _ => return Ok(None),
                 }
-                _ => return Ok(None),
-            },
+            }
             created => created?,
         };
         if !try_lock(&file, libc::F_WRLCK)? || !leads_to(path, &file)? {
@@ -321,9 +425,15 @@ impl Lock {
 
     /// One that cannot be written, being read-only or a colleague's, is removed if nobody holds it.
     fn open_existing(path: &Path) -> io::Result<Option<File>> {
-        let open = |options: &mut OpenOptions| options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+        let open = |options: &mut OpenOptions| {
+            options
+                .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+                .open(path)
+        };
         let file = match open(OpenOptions::new().write(true)) {
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => open(OpenOptions::new().read(true))?,
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+                open(OpenOptions::new().read(true))?
+            }
             opened => return opened.map(Some),
         };
         // The shared lock keeps writers away, and `flock` others who would remove it.
@@ -355,17 +465,29 @@ impl Drop for Lock {
 
 fn leads_to(path: &Path, file: &File) -> io::Result<bool> {
     let inode = file.metadata()?.ino();
-    Ok(path.symlink_metadata().is_ok_and(|named| named.ino() == inode))
+    Ok(path
+        .symlink_metadata()
+        .is_ok_and(|named| named.ino() == inode))
 }
 
 fn try_lock(file: &File, kind: libc::c_int) -> io::Result<bool> {
-    let whole_file = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
+    let whole_file = libc::flock {
+        l_type: kind as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
     // SAFETY: the descriptor is open, and the kernel only reads `whole_file` during the call.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &whole_file) } == 0 {
         return Ok(true);
     }
     let cause = io::Error::last_os_error();
-    if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(false) } else { Err(cause) }
+    if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
+        Ok(false)
+    } else {
+        Err(cause)
+    }
 }
 
 /// The key of `path` under `/`, with links resolved as far as the path exists.
@@ -373,10 +495,22 @@ pub(super) fn key_of(path: &Path) -> Result<String> {
     let absolute = std::path::absolute(path).at(format_args!("'{}'", path.display()))?;
     let resolved = absolute
         .ancestors()
-        .find_map(|existing| Some(existing.canonicalize().ok()?.join(absolute.strip_prefix(existing).ok()?)))
+        .find_map(|existing| {
+            Some(
+                existing
+                    .canonicalize()
+                    .ok()?
+                    .join(absolute.strip_prefix(existing).ok()?),
+            )
+        })
         .unwrap_or(absolute);
-    let text =
-        resolved.to_str().ok_or_else(|| error!(Invalid, "{}: this path is not UTF-8; rename it", path.display()))?;
+    let text = resolved.to_str().ok_or_else(|| {
+        error!(
+            Invalid,
+            "{}: this path is not UTF-8; rename it",
+            path.display()
+        )
+    })?;
     Ok(text.trim_matches('/').to_owned())
 }
 
@@ -394,7 +528,13 @@ mod tests {
         let storage = LocalStorage::new(root.path());
         symlink("unplugged", root.path().join("c")).unwrap();
         for key in ["c", "c/0", "c/0/0"] {
-            assert!(storage.get(key, Part::Tail(1)).unwrap_err().to_string().contains("/c: this link leads nowhere"));
+            assert!(
+                storage
+                    .get(key, Part::Tail(1))
+                    .unwrap_err()
+                    .to_string()
+                    .contains("/c: this link leads nowhere")
+            );
             assert!(storage.stat(key).is_err());
         }
         fs::create_dir(root.path().join("unplugged")).unwrap();
@@ -406,18 +546,32 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("0.__lock");
         let holder = Lock::try_take(&path).unwrap().unwrap();
-        holder.set_permissions(PermissionsExt::from_mode(0o444)).unwrap();
+        holder
+            .set_permissions(PermissionsExt::from_mode(0o444))
+            .unwrap();
         fs::set_permissions(root.path(), PermissionsExt::from_mode(0o777)).unwrap();
         let colleague = move || {
             // SAFETY: it takes no pointer. It holds this thread of root's to file modes, and fails for other users.
             unsafe { libc::setfsuid(65534) };
             assert!(Lock::try_take(&path).unwrap().is_none() && path.exists());
             drop(holder);
-            (&LocalStorage::new(root.path()) as &dyn Storage).put("0", b"new").unwrap();
+            (&LocalStorage::new(root.path()) as &dyn Storage)
+                .put("0", b"new")
+                .unwrap();
             assert!(!path.exists());
             root
         };
-        assert_eq!(fs::read(std::thread::spawn(colleague).join().unwrap().path().join("0")).unwrap(), b"new");
+        assert_eq!(
+            fs::read(
+                std::thread::spawn(colleague)
+                    .join()
+                    .unwrap()
+                    .path()
+                    .join("0")
+            )
+            .unwrap(),
+            b"new"
+        );
     }
 
     struct SyncedDirectories(Vec<PathBuf>);
@@ -428,7 +582,8 @@ mod tests {
         }
 
         fn after(&mut self, step: Step, path: &Path) {
-            self.0.extend((step == Step::SyncDirectory).then(|| path.to_owned()));
+            self.0
+                .extend((step == Step::SyncDirectory).then(|| path.to_owned()));
         }
     }
 
@@ -442,13 +597,26 @@ mod tests {
         let storage: &dyn Storage = &LocalStorage::new(root);
         storage.put_if("c/0/0", None, b"first").unwrap();
         storage.put_if("c/0/1", None, b"second").unwrap();
-        assert_eq!(synced.lock().0, ["c/0", "c", "", "c/0"].map(|directory| root.join(directory)));
+        assert_eq!(
+            synced.lock().0,
+            ["c/0", "c", "", "c/0"].map(|directory| root.join(directory))
+        );
 
         synced.lock().0.clear();
         let shared = SharedSync::default();
         for key in ["c/0/2", "c/0/3"] {
             let (write, staged) = (&mut |_: &mut dyn crate::storage::Sink| Ok(()), &mut drop);
-            storage.replace(key, Replacement { expected: None, write, staged, shared_sync: Some(&shared) }).unwrap();
+            storage
+                .replace(
+                    key,
+                    Replacement {
+                        expected: None,
+                        write,
+                        staged,
+                        shared_sync: Some(&shared),
+                    },
+                )
+                .unwrap();
         }
         shared.finish().unwrap();
         assert_eq!(synced.lock().0, [root.join("c/0")]);

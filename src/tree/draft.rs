@@ -87,7 +87,8 @@ impl Draft {
     pub(super) fn in_place(writeback: &WriteBack, len: u64, offset: u64) -> Result<Box<Self>> {
         let mut draft = Self::new_save(writeback, None)?;
         // The margin leaves room for the start of a voxel that a write begins within.
-        (draft.origin, draft.len, draft.old_len) = (offset.saturating_sub(4096) / WINDOW * WINDOW, len, len);
+        (draft.origin, draft.len, draft.old_len) =
+            (offset.saturating_sub(4096) / WINDOW * WINDOW, len, len);
         draft.is_save = false;
         Ok(draft)
     }
@@ -122,11 +123,17 @@ impl Draft {
         let added = if self.old_len == 0 {
             range.end.saturating_sub(self.charged)
         } else {
-            self.written.gaps(&range).map(|gap| gap.end - gap.start).sum()
+            self.written
+                .gaps(&range)
+                .map(|gap| gap.end - gap.start)
+                .sum()
         };
         self.charge(writeback, added)?;
-        let stored = writeback
-            .with_room(|| self.file.write_all_at(bytes, offset - self.origin).at(self.payload.path().display()));
+        let stored = writeback.with_room(|| {
+            self.file
+                .write_all_at(bytes, offset - self.origin)
+                .at(self.payload.path().display())
+        });
         if self.run.0.end != offset || stored.is_err() {
             self.run = (offset..offset, crc32fast::Hasher::new());
         }
@@ -192,29 +199,43 @@ impl Draft {
         if self.run.0 == range {
             return Ok(self.run.1.clone().finalize());
         }
-        self.payload.checksum(range.start - self.origin, range.end - range.start)
+        self.payload
+            .checksum(range.start - self.origin, range.end - range.start)
     }
 
     /// Reads bytes within [`Self::len`].
     pub(super) fn read(&self, target: Option<&Target>, offset: u64, out: &mut [u8]) -> Result<()> {
         let range = offset..offset + out.len() as u64;
-        let part =
-            |part: &Range<u64>| (part.start.max(offset) - offset) as usize..(part.end.min(range.end) - offset) as usize;
+        let part = |part: &Range<u64>| {
+            (part.start.max(offset) - offset) as usize..(part.end.min(range.end) - offset) as usize
+        };
         for gap in self.written.gaps(&range) {
-            let (old, zeros) =
-                out[part(&gap)].split_at_mut((self.old_len.clamp(gap.start, gap.end) - gap.start) as usize);
-            target.filter(|_| !old.is_empty()).map_or(Ok(()), |target| target.read(gap.start, old, false))?;
+            let (old, zeros) = out[part(&gap)]
+                .split_at_mut((self.old_len.clamp(gap.start, gap.end) - gap.start) as usize);
+            target
+                .filter(|_| !old.is_empty())
+                .map_or(Ok(()), |target| target.read(gap.start, old, false))?;
             zeros.fill(0);
         }
         for written in self.written.overlapping(&range) {
             let at = written.start.max(offset) - self.origin;
-            self.file.read_exact_at(&mut out[part(written)], at).at(self.payload.path().display())?;
+            self.file
+                .read_exact_at(&mut out[part(written)], at)
+                .at(self.payload.path().display())?;
         }
         Ok(())
     }
 
-    pub(super) fn reader<'a>(&'a self, target: Option<&'a Target>, position: u64) -> impl Read + Seek + 'a {
-        Reader { draft: self, target, position }
+    pub(super) fn reader<'a>(
+        &'a self,
+        target: Option<&'a Target>,
+        position: u64,
+    ) -> impl Read + Seek + 'a {
+        Reader {
+            draft: self,
+            target,
+            position,
+        }
     }
 }
 
@@ -226,9 +247,15 @@ struct Reader<'a> {
 
 impl Read for Reader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let len = self.draft.len.saturating_sub(self.position).min(out.len() as u64) as usize;
+        let len = self
+            .draft
+            .len
+            .saturating_sub(self.position)
+            .min(out.len() as u64) as usize;
         if len > 0 {
-            self.draft.read(self.target, self.position, &mut out[..len]).map_err(io::Error::other)?;
+            self.draft
+                .read(self.target, self.position, &mut out[..len])
+                .map_err(io::Error::other)?;
         }
         self.position += len as u64;
         Ok(len)

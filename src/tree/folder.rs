@@ -38,12 +38,16 @@ pub(crate) struct ViewFolder {
 
 impl ViewFolder {
     fn is_current(&self) -> bool {
-        let latest = self.volume.check_metadata().and_then(|()| self.volume.latest_array(Duration::MAX));
+        let latest = self
+            .volume
+            .check_metadata()
+            .and_then(|()| self.volume.latest_array(Duration::MAX));
         latest.is_ok_and(|latest| latest.description().axes == self.array.description().axes)
     }
 
     pub(super) fn shows_the_same_as(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.volume, &other.volume) && self.array.description().axes == other.array.description().axes
+        Arc::ptr_eq(&self.volume, &other.volume)
+            && self.array.description().axes == other.array.description().axes
     }
 
     /// Whether files exist here only by what has been saved.
@@ -52,7 +56,10 @@ impl ViewFolder {
     }
 
     pub(crate) fn voxels(&self) -> impl Voxels {
-        Reader { volume: &self.volume, reading: None }
+        Reader {
+            volume: &self.volume,
+            reading: None,
+        }
     }
 }
 
@@ -67,7 +74,9 @@ impl Voxels for Reader<'_> {
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
-        self.volume.latest_array(self.volume.refresh())?.sample_shape(sample)
+        self.volume
+            .latest_array(self.volume.refresh())?
+            .sample_shape(sample)
     }
 }
 
@@ -87,8 +96,18 @@ impl Target {
     }
 
     pub(super) fn read(&self, offset: u64, out: &mut [u8], is_sequential: bool) -> Result<()> {
-        let reading = Some(Reading { file: &self.source, is_sequential });
-        self.file.read(offset, out, &Reader { volume: self.volume(), reading })
+        let reading = Some(Reading {
+            file: &self.source,
+            is_sequential,
+        });
+        self.file.read(
+            offset,
+            out,
+            &Reader {
+                volume: self.volume(),
+                reading,
+            },
+        )
     }
 
     /// As [`Self::read`], but where the file shows voxels as they are stored, parts may be left to `loans`.
@@ -100,20 +119,34 @@ impl Target {
         loans: &mut Loans,
     ) -> Result<()> {
         let container = self.file.container();
-        let (first, item_size) = (container.voxel_range().start, container.dtype().size() as u64);
+        let (first, item_size) = (
+            container.voxel_range().start,
+            container.dtype().size() as u64,
+        );
         let [start, end] = [offset, offset + out.len() as u64].map(|at| at.saturating_sub(first));
-        let is_whole_voxels = start < end && start.is_multiple_of(item_size) && end.is_multiple_of(item_size);
-        let Some(extents) = is_whole_voxels.then(|| self.file.extents(start..end)).flatten() else {
+        let is_whole_voxels =
+            start < end && start.is_multiple_of(item_size) && end.is_multiple_of(item_size);
+        let Some(extents) = is_whole_voxels
+            .then(|| self.file.extents(start..end))
+            .flatten()
+        else {
             return self.read(offset, out, is_sequential);
         };
-        self.read(offset, &mut out[..first.saturating_sub(offset) as usize], is_sequential)?;
+        self.read(
+            offset,
+            &mut out[..first.saturating_sub(offset) as usize],
+            is_sequential,
+        )?;
         for (selection, at) in extents {
             loans.offset = (first + at - offset) as usize;
             let out = &mut out[loans.offset..][..(selection.count() * item_size) as usize];
             self.volume().read_part(
                 &selection,
                 out,
-                Some(Reading { file: &self.source, is_sequential }),
+                Some(Reading {
+                    file: &self.source,
+                    is_sequential,
+                }),
                 Some(loans),
             )?;
         }
@@ -121,7 +154,9 @@ impl Target {
     }
 
     pub(super) fn check_writable(&self) -> Result<()> {
-        self.volume().check_writable().and_then(|()| self.file.check_writable())
+        self.volume()
+            .check_writable()
+            .and_then(|()| self.file.check_writable())
     }
 
     pub(super) fn note_saved(&self) {
@@ -130,7 +165,11 @@ impl Target {
 
     /// Snakemake fails a job whose input gets newer than its output, so an `out` file's time ignores other tiles.
     pub(super) fn changed(&self) -> Option<SystemTime> {
-        if self.folder.view.out_name().is_some() { *self.saved.lock() } else { self.volume().changes().last }
+        if self.folder.view.out_name().is_some() {
+            *self.saved.lock()
+        } else {
+            self.volume().changes().last
+        }
     }
 
     /// Whether a write to one can change what the other shows.
@@ -144,11 +183,15 @@ impl Target {
     }
 
     fn is_saved(&self) -> Result<bool> {
-        self.folder.view.out_name().map_or(Ok(true), |name| self.volume().records(name).covers(self.file.saved_box()))
+        self.folder.view.out_name().map_or(Ok(true), |name| {
+            self.volume().records(name).covers(self.file.saved_box())
+        })
     }
 
     fn is_ready(&self) -> Result<bool> {
-        self.folder.view.ready_name().map_or(Ok(true), |name| self.volume().records(name).covers(&self.file.needed()))
+        self.folder.view.ready_name().map_or(Ok(true), |name| {
+            self.volume().records(name).covers(&self.file.needed())
+        })
     }
 }
 
@@ -173,9 +216,13 @@ impl Tree {
         for _ in 0..MOST_TRIED {
             let Some(path) = waiting.pop() else { break };
             match self.source.node(&path)? {
-                Some(format::Node::Group) => {
-                    waiting.extend(self.source.children(&path)?.iter().rev().map(|name| join(&path, name)))
-                }
+                Some(format::Node::Group) => waiting.extend(
+                    self.source
+                        .children(&path)?
+                        .iter()
+                        .rev()
+                        .map(|name| join(&path, name)),
+                ),
                 Some(format::Node::Array(array)) => match self.view_of(&*array) {
                     Ok(_) => return Ok(()),
                     Err(error) => refusal = refusal.or(Some(error)),
@@ -188,13 +235,26 @@ impl Tree {
 
     fn view_of(&self, array: &dyn Array) -> Result<View> {
         let about = array.description();
-        let whole = View::new(about.shape(), &about.axes, about.dtype, &about.fill, array.sample_rank());
-        let view = if self.view.is_empty() { Ok(whole) } else { whole.with_terms(&self.view) };
-        view.map_err(|error| error.within(format_args!("{}: --view {}", array.address(), self.view)))
+        let whole = View::new(
+            about.shape(),
+            &about.axes,
+            about.dtype,
+            &about.fill,
+            array.sample_rank(),
+        );
+        let view = if self.view.is_empty() {
+            Ok(whole)
+        } else {
+            whole.with_terms(&self.view)
+        };
+        view.map_err(|error| {
+            error.within(format_args!("{}: --view {}", array.address(), self.view))
+        })
     }
 
     fn reopen_root(&self) -> Result<Folder> {
-        self.open_folder("")?.ok_or_else(|| error!(NotFound, "{}: the store is gone", self.source.address()))
+        self.open_folder("")?
+            .ok_or_else(|| error!(NotFound, "{}: the store is gone", self.source.address()))
     }
 
     fn open_folder(&self, path: &str) -> Result<Option<Folder>> {
@@ -203,8 +263,15 @@ impl Tree {
             format::Node::Broken(error) => Folder::Broken(error),
             format::Node::Array(array) => match self.view_of(&*array) {
                 Ok(view) => {
-                    let volume = self.engine.watched_volume(&self.source, path, array.clone());
-                    Folder::View(Arc::new(ViewFolder { volume, array, view, path: Some(path.to_owned()) }))
+                    let volume = self
+                        .engine
+                        .watched_volume(&self.source, path, array.clone());
+                    Folder::View(Arc::new(ViewFolder {
+                        volume,
+                        array,
+                        view,
+                        path: Some(path.to_owned()),
+                    }))
                 }
                 Err(error) => {
                     self.engine.report(&error);
@@ -218,7 +285,9 @@ impl Tree {
     pub(super) fn child(&self, folder: &Folder, name: &str) -> Result<Option<Child>> {
         let parent = match folder {
             Folder::Group(_) if name.starts_with('.') => return Ok(None),
-            Folder::Group(path) => return Ok(self.open_folder(&join(path, name))?.map(Child::Folder)),
+            Folder::Group(path) => {
+                return Ok(self.open_folder(&join(path, name))?.map(Child::Folder));
+            }
             Folder::Broken(_) => return Ok((name == ".info.json").then_some(Child::Info)),
             Folder::View(parent) => parent,
         };
@@ -228,31 +297,45 @@ impl Tree {
             }
             _ => error,
         };
-        Ok(match parent.view.lookup(name, &parent.voxels()).map_err(unservable)? {
-            Some(Entry::Info) => Some(Child::Info),
-            Some(Entry::File(file)) => Some(Child::File(Arc::new(Target {
-                folder: parent.clone(),
-                source: file.source(),
-                core: file.core(),
-                saved: parent.volume.changes().last.into(),
-                file,
-            }))),
-            Some(Entry::Folder(view)) => {
-                let folder =
-                    ViewFolder { volume: parent.volume.clone(), array: parent.array.clone(), view, path: None };
-                Some(Child::Folder(Folder::View(Arc::new(folder))))
-            }
-            // A ragged array keeps the sizes of its samples in an array inside it.
-            None => {
-                match parent.path.as_ref().filter(|_| parent.array.sample_rank().is_some() && !name.starts_with('.')) {
-                    Some(path) => self
-                        .open_folder(&join(path, name))?
-                        .filter(|inner| matches!(inner, Folder::View(_)))
-                        .map(Child::Folder),
-                    None => None,
+        Ok(
+            match parent
+                .view
+                .lookup(name, &parent.voxels())
+                .map_err(unservable)?
+            {
+                Some(Entry::Info) => Some(Child::Info),
+                Some(Entry::File(file)) => Some(Child::File(Arc::new(Target {
+                    folder: parent.clone(),
+                    source: file.source(),
+                    core: file.core(),
+                    saved: parent.volume.changes().last.into(),
+                    file,
+                }))),
+                Some(Entry::Folder(view)) => {
+                    let folder = ViewFolder {
+                        volume: parent.volume.clone(),
+                        array: parent.array.clone(),
+                        view,
+                        path: None,
+                    };
+                    Some(Child::Folder(Folder::View(Arc::new(folder))))
                 }
-            }
-        })
+                // A ragged array keeps the sizes of its samples in an array inside it.
+                None => {
+                    match parent
+                        .path
+                        .as_ref()
+                        .filter(|_| parent.array.sample_rank().is_some() && !name.starts_with('.'))
+                    {
+                        Some(path) => self
+                            .open_folder(&join(path, name))?
+                            .filter(|inner| matches!(inner, Folder::View(_)))
+                            .map(Child::Folder),
+                        None => None,
+                    }
+                }
+            },
+        )
     }
 
     /// What a directory shows now. It keeps its inode when the store changes under it.
@@ -269,7 +352,10 @@ impl Tree {
         let path = node.path();
         let reopen = || match parent {
             None => self.reopen_root(),
-            Some(parent) => match self.child(&self.folder(parent)?, path.rsplit('/').next().unwrap_or_default())? {
+            Some(parent) => match self.child(
+                &self.folder(parent)?,
+                path.rsplit('/').next().unwrap_or_default(),
+            )? {
                 Some(Child::Folder(folder)) => Ok(folder),
                 _ => fail!(NotFound, "{path}: it is gone from the store"),
             },
@@ -290,27 +376,48 @@ impl Tree {
     pub(crate) fn walk(&self, path: &str) -> Result<super::Ino> {
         let mut ino = super::Ino::ROOT;
         for name in path.split('/').filter(|name| !["", "."].contains(name)) {
-            let folder = self.folder(&*self.node(ino)?).map_err(|error| error.within(path))?;
+            let folder = self
+                .folder(&*self.node(ino)?)
+                .map_err(|error| error.within(path))?;
             ino = match (self.lookup(ino, name)?, folder) {
                 (Some(found), _) => found.ino,
                 (None, Folder::Broken(error)) => return Err(error),
                 (None, Folder::Group(_)) => {
-                    fail!(NotFound, "{path}: there is no '{name}'; `slicefs info` lists the datasets")
+                    fail!(
+                        NotFound,
+                        "{path}: there is no '{name}'; `slicefs info` lists the datasets"
+                    )
                 }
                 (None, folder) if self.child(&folder, name)?.is_some() => {
-                    fail!(NotFound, "{path}: it has not been saved yet, or is not ready")
+                    fail!(
+                        NotFound,
+                        "{path}: it has not been saved yet, or is not ready"
+                    )
                 }
-                (None, Folder::View(folder)) => return Err(folder.view.explain_unknown(name).within(path)),
+                (None, Folder::View(folder)) => {
+                    return Err(folder.view.explain_unknown(name).within(path));
+                }
             };
         }
         Ok(ino)
     }
 
     /// Whether a file of `folder` is ready and, if `only_unsaved`, not yet saved under its `out`.
-    pub(crate) fn is_job(&self, folder: &Arc<ViewFolder>, name: &str, only_unsaved: bool) -> Result<bool> {
+    pub(crate) fn is_job(
+        &self,
+        folder: &Arc<ViewFolder>,
+        name: &str,
+        only_unsaved: bool,
+    ) -> Result<bool> {
         let depends_on_records = only_unsaved || folder.view.ready_name().is_some();
-        match depends_on_records.then(|| self.child(&Folder::View(folder.clone()), name)).transpose()?.flatten() {
-            Some(Child::File(target)) => Ok(!(only_unsaved && target.is_saved()?) && target.is_ready()?),
+        match depends_on_records
+            .then(|| self.child(&Folder::View(folder.clone()), name))
+            .transpose()?
+            .flatten()
+        {
+            Some(Child::File(target)) => {
+                Ok(!(only_unsaved && target.is_saved()?) && target.is_ready()?)
+            }
             _ => Ok(true),
         }
     }

@@ -32,9 +32,12 @@ impl ViewFolder {
             return Ok(None);
         }
         let mut sieve = Sieve::new(cells);
-        self.volume
-            .records(name)
-            .for_each(|saved| self.view.cells_touching(saved).iter().for_each(|part| sieve.add(part)))?;
+        self.volume.records(name).for_each(|saved| {
+            self.view
+                .cells_touching(saved)
+                .iter()
+                .for_each(|part| sieve.add(part))
+        })?;
         Ok(Some(sieve))
     }
 }
@@ -50,18 +53,27 @@ impl Tree {
         missed: u64,
     ) -> Result<u64> {
         let (view, mut known) = (&folder.view, gaps.0.lock());
-        if let Some(name) = view.out_name().or(view.ready_name()).filter(|_| known.is_none() && missed >= SHORTEST_GAP)
+        if let Some(name) = view
+            .out_name()
+            .or(view.ready_name())
+            .filter(|_| known.is_none() && missed >= SHORTEST_GAP)
         {
             // A file has its record before it stops being written, so looking in this order misses none.
             let written = self.writers.nodes();
             *known = folder.recorded_cells(name)?;
             for file in written.iter().map(|node| node.path()) {
                 let (parent, name) = file.rsplit_once('/').unwrap_or(("", &file));
-                if let (Some(sieve), true, Ok(cell)) = (known.as_mut(), parent == path, view.cell_of(name)) {
-                    sieve.add(&crate::index::Region::from_ranges(cell.iter().map(|&index| index..index + 1)));
+                if let (Some(sieve), true, Ok(cell)) =
+                    (known.as_mut(), parent == path, view.cell_of(name))
+                {
+                    sieve.add(&crate::index::Region::from_ranges(
+                        cell.iter().map(|&index| index..index + 1),
+                    ));
                 }
             }
         }
-        Ok(known.as_mut().map_or(from, |sieve| sieve.next(from).unwrap_or(view.listed_count())))
+        Ok(known.as_mut().map_or(from, |sieve| {
+            sieve.next(from).unwrap_or(view.listed_count())
+        }))
     }
 }

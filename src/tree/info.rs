@@ -10,27 +10,43 @@ use crate::volume::is_stale;
 pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
     let folder = match folder {
         Folder::View(folder) => folder,
-        Folder::Broken(error) => return Ok(Map::from_iter([("error".into(), json!(error.to_string()))])),
+        Folder::Broken(error) => {
+            return Ok(Map::from_iter([("error".into(), json!(error.to_string()))]));
+        }
         Folder::Group(_) => return Ok(Map::new()),
     };
     let (about, mut info) = (folder.array.description(), folder.view.info());
     let mut add = |key: &str, value: Value| info.insert(key.into(), value);
     add("format", json!(about.format));
     add("codec", json!(about.codec));
-    add("stored_axes", about.axes.iter().map(|axis| json!(axis.name)).collect());
+    add(
+        "stored_axes",
+        about.axes.iter().map(|axis| json!(axis.name)).collect(),
+    );
     add("chunks", json!(about.grid.cell));
     if let Some(objects) = about.object_grid().filter(|objects| *objects != about.grid) {
         add("shards", json!(objects.cell));
     }
     if let Some(region) = &about.data_region {
-        let terms = about.axes.iter().enumerate().filter(|(axis, _)| region.shape()[*axis] != about.shape()[*axis]);
-        let terms: Vec<_> =
-            terms.map(|(axis, each)| format!("{}_{}..{}", each.name, region.start[axis], region.end[axis])).collect();
+        let terms = about
+            .axes
+            .iter()
+            .enumerate()
+            .filter(|(axis, _)| region.shape()[*axis] != about.shape()[*axis]);
+        let terms: Vec<_> = terms
+            .map(|(axis, each)| {
+                format!("{}_{}..{}", each.name, region.start[axis], region.end[axis])
+            })
+            .collect();
         if !terms.is_empty() {
             add("crop", json!(terms.join("+")));
         }
     }
-    if let Some(reason) = about.read_only_reason.as_deref().or(folder.array.storage().read_only_reason()) {
+    if let Some(reason) = about
+        .read_only_reason
+        .as_deref()
+        .or(folder.array.storage().read_only_reason())
+    {
         add("read_only", json!(reason));
     }
     if let Some(warning) = &about.warning {
@@ -43,6 +59,9 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
 }
 
 pub(super) fn render(folder: &Folder) -> Result<Vec<u8>> {
-    let fields: Vec<_> = describe(folder)?.iter().map(|(key, value)| format!("  {}: {value}", json!(key))).collect();
+    let fields: Vec<_> = describe(folder)?
+        .iter()
+        .map(|(key, value)| format!("  {}: {value}", json!(key)))
+        .collect();
     Ok(format!("{{\n{}\n}}\n", fields.join(",\n")).into_bytes())
 }

@@ -42,12 +42,13 @@ pub(super) struct Handle {
 
 impl Tree {
     pub(crate) fn open(&self, ino: Ino, access: Access) -> Result<Opened> {
-        self.open_node(&self.node(ino)?, access).inspect_err(|error| {
-            // The kernel answers ESTALE by looking the name up again.
-            if error.kind() != Kind::Stale {
-                self.engine.report(error);
-            }
-        })
+        self.open_node(&self.node(ino)?, access)
+            .inspect_err(|error| {
+                // The kernel answers ESTALE by looking the name up again.
+                if error.kind() != Kind::Stale {
+                    self.engine.report(error);
+                }
+            })
     }
 
     pub(super) fn open_node(&self, node: &Arc<Node>, access: Access) -> Result<Opened> {
@@ -56,9 +57,17 @@ impl Tree {
             Body::Info(_) if !access.writes => true,
             _ => self.open_file(node, access, handle)?,
         };
-        let opened = Handle { node: node.clone(), access, opened: Instant::now(), next_offset: u64::MAX.into() };
+        let opened = Handle {
+            node: node.clone(),
+            access,
+            opened: Instant::now(),
+            next_offset: u64::MAX.into(),
+        };
         self.handles.write().insert(handle, Arc::new(opened));
-        Ok(Opened { handle, keeps_pages })
+        Ok(Opened {
+            handle,
+            keeps_pages,
+        })
     }
 
     fn open_file(&self, node: &Arc<Node>, access: Access, handle: HandleId) -> Result<bool> {
@@ -71,24 +80,40 @@ impl Tree {
                 let _ = self.commit_for_sync(mapped);
             }
         }
-        if access.writes && !access.truncates && node.file()?.read().draft.as_ref().is_some_and(|draft| draft.is_doomed)
+        if access.writes
+            && !access.truncates
+            && node
+                .file()?
+                .read()
+                .draft
+                .as_ref()
+                .is_some_and(|draft| draft.is_doomed)
         {
             self.writers.wait_for_release(node.ino);
         }
         let emptied = match access.writes {
-            true => self.prepare_to_write(node, target.as_ref(), access.truncates.then_some(handle))?,
+            true => {
+                self.prepare_to_write(node, target.as_ref(), access.truncates.then_some(handle))?
+            }
             false => None,
         };
         let mut state = node.file()?.write();
         if access.writes {
-            target.iter().for_each(|target| self.writers.reopen(node, target));
-            // Whoever made the provisional commit may have been told by `close` that it is safe.
-            state
-                .draft
+            target
                 .iter()
-                .for_each(|draft| self.writeback.iter().for_each(|writeback| writeback.confirm(&draft.provisional)));
+                .for_each(|target| self.writers.reopen(node, target));
+            // Whoever made the provisional commit may have been told by `close` that it is safe.
+            state.draft.iter().for_each(|draft| {
+                self.writeback
+                    .iter()
+                    .for_each(|writeback| writeback.confirm(&draft.provisional))
+            });
             // Its RELEASE may be late, and these writes in place must not become part of a finished save.
-            state.draft.take_if(|draft| target.as_ref().is_some_and(|target| is_shown_by_view(draft, target)));
+            state.draft.take_if(|draft| {
+                target
+                    .as_ref()
+                    .is_some_and(|target| is_shown_by_view(draft, target))
+            });
             state.writers += 1;
         }
         if let Some(emptied) = emptied {
@@ -106,8 +131,12 @@ impl Tree {
         saver: Option<HandleId>,
     ) -> Result<Option<Box<Draft>>> {
         let (writeback, path) = (self.writeback()?, node.path());
-        target.map_or(Ok(()), |target| target.check_writable().map_err(|error| error.within(&path)))?;
-        let emptied = saver.map(|saver| Draft::new_save(writeback, Some(saver))).transpose()?;
+        target.map_or(Ok(()), |target| {
+            target.check_writable().map_err(|error| error.within(&path))
+        })?;
+        let emptied = saver
+            .map(|saver| Draft::new_save(writeback, Some(saver)))
+            .transpose()?;
         target.map_or(Ok(()), |target| self.writers.claim(node, target, &path))?;
         Ok(emptied)
     }
@@ -125,7 +154,11 @@ impl Tree {
     }
 
     fn handle(&self, handle: HandleId) -> Result<Arc<Handle>> {
-        self.handles.read().get(&handle).cloned().ok_or_else(|| error!(Stale, "the file is not open"))
+        self.handles
+            .read()
+            .get(&handle)
+            .cloned()
+            .ok_or_else(|| error!(Stale, "the file is not open"))
     }
 
     /// Returns how many bytes there were.
@@ -157,7 +190,9 @@ impl Tree {
             (None, Some(target)) => {
                 drop(state);
                 match loans {
-                    Some(loans) => target.read_or_lend(offset, &mut out[..len], is_sequential, loans)?,
+                    Some(loans) => {
+                        target.read_or_lend(offset, &mut out[..len], is_sequential, loans)?
+                    }
                     None => target.read(offset, &mut out[..len], is_sequential)?,
                 }
             }
@@ -167,33 +202,58 @@ impl Tree {
     }
 
     /// `is_mapped` says that these are pages of a mapping, which arrive on any handle.
-    pub(crate) fn write(&self, handle: HandleId, offset: u64, bytes: &[u8], is_mapped: bool) -> Result<()> {
+    pub(crate) fn write(
+        &self,
+        handle: HandleId,
+        offset: u64,
+        bytes: &[u8],
+        is_mapped: bool,
+    ) -> Result<()> {
         let Handle { node, access, .. } = &*self.handle(handle)?;
         let mut state = node.file()?.write();
         let writeback = self.writeback()?;
         let is_save = state.draft.as_ref().is_some_and(|draft| draft.is_save);
         // The kernel appends at the size that it last saw, which may be that of a save that has failed.
-        let offset = if access.appends && !is_mapped && !is_save { state.len() } else { offset };
-        let end = offset.checked_add(bytes.len() as u64).filter(|end| *end <= MAX_FILE_BYTES);
-        let end = end.ok_or_else(|| error!(TooLarge, "{}: the offset is too large", node.path()))?;
+        let offset = if access.appends && !is_mapped && !is_save {
+            state.len()
+        } else {
+            offset
+        };
+        let end = offset
+            .checked_add(bytes.len() as u64)
+            .filter(|end| *end <= MAX_FILE_BYTES);
+        let end =
+            end.ok_or_else(|| error!(TooLarge, "{}: the offset is too large", node.path()))?;
         let Some(target) = state.target().cloned() else {
-            return state.draft.as_mut().map_or(Ok(()), |draft| draft.write(writeback, offset, bytes));
+            return state
+                .draft
+                .as_mut()
+                .map_or(Ok(()), |draft| draft.write(writeback, offset, bytes));
         };
         if is_mapped {
             self.writers.note_mapping(node.ino);
         }
         target.volume().check_metadata()?;
         let fits = check_len(&target, end);
-        let changes_shape =
-            !is_save && fits.clone().map(|()| end > target.file.len() || changes_header(&target, offset, bytes))?;
-        let draft = self.draft_around(node, &mut state, &target, if changes_shape { 0 } else { offset })?;
+        let changes_shape = !is_save
+            && fits
+                .clone()
+                .map(|()| end > target.file.len() || changes_header(&target, offset, bytes))?;
+        let draft = self.draft_around(
+            node,
+            &mut state,
+            &target,
+            if changes_shape { 0 } else { offset },
+        )?;
         draft.is_save |= changes_shape;
         if let Some(problem) = draft.problem.as_ref().filter(|_| draft.is_doomed) {
             return Err(problem.clone());
         }
         // Written even if it is wrong, so that the file that is kept has it.
         let outcome = draft.write(writeback, offset, bytes);
-        let outcome = fits.and(outcome).and_then(|()| check_start(draft, &target, offset));
+        let outcome = fits
+            .and(outcome)
+            .and_then(|()| check_start(draft, &target, offset));
         outcome.inspect_err(|error| self.doom(node, draft, &target, error))
     }
 
@@ -201,7 +261,9 @@ impl Tree {
     fn doom(&self, node: &Node, draft: &mut Draft, target: &Target, reason: &Error) {
         if draft.is_save {
             (draft.is_doomed, draft.problem) = (true, Some(reason.clone()));
-            self.writeback.iter().for_each(|writeback| writeback.withdraw(target.volume(), &draft.provisional));
+            self.writeback
+                .iter()
+                .for_each(|writeback| writeback.withdraw(target.volume(), &draft.provisional));
         } else {
             self.engine.report(&reason.clone().within(node.path()));
         }
@@ -216,21 +278,39 @@ impl Tree {
         offset: u64,
     ) -> Result<&'a mut Draft> {
         let disk_bytes = self.engine.settings.disk_bytes;
-        let is_full = |draft: &Draft| draft.len() > disk_bytes / 2 && draft.charged() > disk_bytes / 4;
-        if state.draft.as_ref().is_some_and(|draft| !draft.is_save && (!draft.reaches(offset) || is_full(draft))) {
+        let is_full =
+            |draft: &Draft| draft.len() > disk_bytes / 2 && draft.charged() > disk_bytes / 4;
+        if state
+            .draft
+            .as_ref()
+            .is_some_and(|draft| !draft.is_save && (!draft.reaches(offset) || is_full(draft)))
+        {
             self.commit_locked(node, state)?;
         }
-        let draft =
-            state.draft.take().map_or_else(|| Draft::in_place(self.writeback()?, target.file.len(), offset), Ok)?;
+        let draft = state.draft.take().map_or_else(
+            || Draft::in_place(self.writeback()?, target.file.len(), offset),
+            Ok,
+        )?;
         Ok(state.draft.insert(draft))
     }
 
-    pub(crate) fn truncate(&self, ino: Ino, handle: Option<HandleId>, len: u64) -> Result<Attributes> {
+    pub(crate) fn truncate(
+        &self,
+        ino: Ino,
+        handle: Option<HandleId>,
+        len: u64,
+    ) -> Result<Attributes> {
         let node = self.node(ino)?;
         if handle.is_some() {
             self.truncate_open(&node, handle, len)?;
         } else {
-            let opened = self.open(ino, Access { writes: true, ..Access::default() })?;
+            let opened = self.open(
+                ino,
+                Access {
+                    writes: true,
+                    ..Access::default()
+                },
+            )?;
             let outcome = self.truncate_open(&node, None, len);
             self.release(opened.handle);
             outcome?;
@@ -242,17 +322,27 @@ impl Tree {
         let mut state = node.file()?.write();
         let writeback = self.writeback()?;
         let Some(target) = state.target().cloned() else {
-            return state.draft.as_mut().map_or(Ok(()), |draft| draft.set_len(writeback, len));
+            return state
+                .draft
+                .as_mut()
+                .map_or(Ok(()), |draft| draft.set_len(writeback, len));
         };
-        let is_bystander =
-            |draft: &Draft| draft.is_save && draft.len() == 0 && (handle.is_none() || draft.saver != handle);
+        let is_bystander = |draft: &Draft| {
+            draft.is_save && draft.len() == 0 && (handle.is_none() || draft.saver != handle)
+        };
         if let Err(error) = check_len(&target, len) {
-            state.draft.iter_mut().for_each(|draft| self.doom(node, draft, &target, &error));
+            state
+                .draft
+                .iter_mut()
+                .for_each(|draft| self.doom(node, draft, &target, &error));
             return Err(error);
         } else if len == 0 {
             let mut emptied = Draft::new_save(writeback, handle)?;
-            emptied.provisional =
-                state.draft.as_mut().map(|draft| std::mem::take(&mut draft.provisional)).unwrap_or_default();
+            emptied.provisional = state
+                .draft
+                .as_mut()
+                .map(|draft| std::mem::take(&mut draft.provisional))
+                .unwrap_or_default();
             self.replace_draft(node, &mut state, emptied);
             return Ok(());
         } else if let Some(emptied) = state.draft.take_if(|draft| is_bystander(draft)) {
@@ -261,14 +351,18 @@ impl Tree {
         }
         if len != state.len() {
             let draft = self.draft_around(node, &mut state, &target, 0)?;
-            draft.set_len(writeback, len).inspect_err(|error| self.doom(node, draft, &target, error))?;
+            draft
+                .set_len(writeback, len)
+                .inspect_err(|error| self.doom(node, draft, &target, error))?;
         }
         Ok(())
     }
 
     /// Commits the file's draft. An in-place draft is then done with.
     fn commit_locked(&self, node: &Node, state: &mut FileState) -> Result<()> {
-        let Some((target, draft)) = state.target().cloned().zip(state.draft.as_deref_mut()) else { return Ok(()) };
+        let Some((target, draft)) = state.target().cloned().zip(state.draft.as_deref_mut()) else {
+            return Ok(());
+        };
         self.commit(&node.path(), draft, &target)?;
         state.draft.take_if(|draft| !draft.is_save);
         Ok(())
@@ -276,15 +370,29 @@ impl Tree {
 
     /// Commits, and lets `judge` say whether a failure is this caller's to hear.
     fn commit_file(&self, node: &Node, judge: impl FnOnce(&mut Draft) -> bool) -> Result<()> {
-        let Ok(state) = node.file() else { return Ok(()) };
+        let Ok(state) = node.file() else {
+            return Ok(());
+        };
         let mut state = state.write();
-        let Some(target) = state.target().cloned().filter(|_| state.draft.is_some() && state.writers > 0) else {
+        let Some(target) = state
+            .target()
+            .cloned()
+            .filter(|_| state.draft.is_some() && state.writers > 0)
+        else {
             return Ok(());
         };
         if let Err(error) = self.commit_locked(node, &mut state) {
-            let is_unfinished = |draft: &Draft| draft.is_save && !draft.is_doomed && error.kind() == Kind::Invalid;
-            let is_heard = state.draft.as_deref_mut().is_none_or(|draft| !is_unfinished(draft) || judge(draft));
-            return if is_heard { Err(error.within(node.path())) } else { Ok(()) };
+            let is_unfinished =
+                |draft: &Draft| draft.is_save && !draft.is_doomed && error.kind() == Kind::Invalid;
+            let is_heard = state
+                .draft
+                .as_deref_mut()
+                .is_none_or(|draft| !is_unfinished(draft) || judge(draft));
+            return if is_heard {
+                Err(error.within(node.path()))
+            } else {
+                Ok(())
+            };
         }
         drop(state);
         self.end_superseded_drafts(node, &target);
@@ -304,7 +412,8 @@ impl Tree {
             return Ok(());
         }
         self.commit_file(&handle.node, |draft| {
-            let is_heard = draft.len() > 0 && !draft.is_bare_header && process() == handle.access.process;
+            let is_heard =
+                draft.len() > 0 && !draft.is_bare_header && process() == handle.access.process;
             draft.is_refused |= is_heard;
             is_heard
         })?;
@@ -315,7 +424,10 @@ impl Tree {
     pub(crate) fn fsync(&self, handle: HandleId) -> Result<()> {
         let node = &self.handle(handle)?.node;
         self.commit_for_sync(node)?;
-        let target = node.file().ok().and_then(|state| state.read().target().cloned());
+        let target = node
+            .file()
+            .ok()
+            .and_then(|state| state.read().target().cloned());
         match self.writeback.as_ref().zip(target) {
             Some((writeback, target)) => {
                 writeback.sync(Some((target.volume(), &target.core)))?;
@@ -327,14 +439,21 @@ impl Tree {
     }
 
     pub(crate) fn release(&self, handle: HandleId) {
-        let Some(handle) = self.handles.write().remove(&handle) else { return };
-        let Ok(state) = handle.node.file() else { return };
+        let Some(handle) = self.handles.write().remove(&handle) else {
+            return;
+        };
+        let Ok(state) = handle.node.file() else {
+            return;
+        };
         let mut state = state.write();
         // The end of the mount finishes the drafts of files that still count as open.
         if self.is_closed.load(Relaxed) {
             return;
         }
-        state.pages.iter_mut().for_each(|pages| pages.note_release(handle.opened));
+        state
+            .pages
+            .iter_mut()
+            .for_each(|pages| pages.note_release(handle.opened));
         state.handles -= 1;
         state.writers -= u32::from(handle.access.writes);
         if handle.access.writes && state.writers == 0 {
@@ -349,14 +468,25 @@ impl Tree {
 
 fn check_len(target: &Target, len: u64) -> Result<()> {
     if target.file.container().layout() == Layout::Raw && len > target.file.len() {
-        fail!(TooLarge, "a raw file of this view has exactly {} bytes, and cannot grow", target.file.len());
+        fail!(
+            TooLarge,
+            "a raw file of this view has exactly {} bytes, and cannot grow",
+            target.file.len()
+        );
     }
     Ok(())
 }
 
 fn changes_header(target: &Target, offset: u64, bytes: &[u8]) -> bool {
     let container = target.file.container();
-    let mut header = vec![0; container.voxel_range().start.saturating_sub(offset).min(bytes.len() as u64) as usize];
+    let mut header = vec![
+        0;
+        container
+            .voxel_range()
+            .start
+            .saturating_sub(offset)
+            .min(bytes.len() as u64) as usize
+    ];
     if !header.is_empty() {
         container.read_header(offset, &mut header);
     }
@@ -366,7 +496,13 @@ fn changes_header(target: &Target, offset: u64, bytes: &[u8]) -> bool {
 /// Refuses a save whose first bytes, once a write at `offset` has touched them, are another format's.
 fn check_start(draft: &Draft, target: &Target, offset: u64) -> Result<()> {
     const LOOKED_AT: u64 = 1024;
-    let Some(start) = draft.written.get(&0).filter(|_| draft.is_save && offset < LOOKED_AT) else { return Ok(()) };
+    let Some(start) = draft
+        .written
+        .get(&0)
+        .filter(|_| draft.is_save && offset < LOOKED_AT)
+    else {
+        return Ok(());
+    };
     let mut first_bytes = vec![0; start.end.min(LOOKED_AT) as usize];
     draft.read(None, 0, &mut first_bytes)?;
     target.file.container().check_start(&first_bytes)

@@ -37,18 +37,28 @@ pub(crate) struct Listed<'a> {
 impl Tree {
     pub(crate) fn open_directory(&self, ino: Ino) -> Result<HandleId> {
         let directory = self.node(ino)?;
-        let folder = self.folder(&directory).inspect_err(|error| self.engine.report(error))?;
+        let folder = self
+            .folder(&directory)
+            .inspect_err(|error| self.engine.report(error))?;
         let mut names = vec![(".".to_owned(), true), ("..".to_owned(), true)];
-        let view = if let Folder::View(view) = &folder { Some(view.clone()) } else { None };
+        let view = if let Folder::View(view) = &folder {
+            Some(view.clone())
+        } else {
+            None
+        };
         match &folder {
             Folder::Group(path) => {
-                let children = self.source.children(path).inspect_err(|error| self.engine.report(error))?;
+                let children = self
+                    .source
+                    .children(path)
+                    .inspect_err(|error| self.engine.report(error))?;
                 names.extend(children.into_iter().map(|name| (name, true)));
             }
             _ => names.push((".info.json".to_owned(), false)),
         }
         // Importers take any other name in a slice folder for a slice.
-        let is_shown = |name: &&str| !name.contains('/') && (view.is_none() || name.starts_with('.'));
+        let is_shown =
+            |name: &&str| !name.contains('/') && (view.is_none() || name.starts_with('.'));
         let prefix = join(&directory.path(), "-");
         let prefix = &prefix[..prefix.len() - 1];
         let scratch: Vec<_> = self.names.lock().scratch.keys().cloned().collect();
@@ -59,15 +69,28 @@ impl Tree {
                 .filter(is_shown)
                 .map(|name| (name.to_owned(), false)),
         );
-        let uniform = view.as_ref().filter(|view| !view.is_filtered()).and_then(|view| {
-            let len = view.view.uniform_file_len()?;
-            let Ok(Some(Child::File(first))) = self.child(&folder, &view.view.listed(0).0) else { return None };
-            Some((len, self.is_writable() && first.check_writable().is_ok()))
-        });
+        let uniform = view
+            .as_ref()
+            .filter(|view| !view.is_filtered())
+            .and_then(|view| {
+                let len = view.view.uniform_file_len()?;
+                let Ok(Some(Child::File(first))) = self.child(&folder, &view.view.listed(0).0)
+                else {
+                    return None;
+                };
+                Some((len, self.is_writable() && first.check_writable().is_ok()))
+            });
         let handle = HandleId(self.next_handle.fetch_add(1, Relaxed));
-        self.listings
-            .lock()
-            .insert(handle, Arc::new(Listing { directory, names, view, uniform, gaps: Gaps::default() }));
+        self.listings.lock().insert(
+            handle,
+            Arc::new(Listing {
+                directory,
+                names,
+                view,
+                uniform,
+                gaps: Gaps::default(),
+            }),
+        );
         Ok(handle)
     }
 
@@ -83,38 +106,69 @@ impl Tree {
         wants_attributes: bool,
         add: &mut dyn FnMut(Listed) -> bool,
     ) -> Result<()> {
-        let listing =
-            self.listings.lock().get(&handle).cloned().ok_or_else(|| error!(Stale, "the folder is not open"))?;
+        let listing = self
+            .listings
+            .lock()
+            .get(&handle)
+            .cloned()
+            .ok_or_else(|| error!(Stale, "the folder is not open"))?;
         let (parent, fixed) = (listing.directory.path(), listing.names.len() as u64);
-        let count = listing.view.as_ref().map_or(0, |folder| folder.view.listed_count());
+        let count = listing
+            .view
+            .as_ref()
+            .map_or(0, |folder| folder.view.listed_count());
         if offset == 0 {
             listing.gaps.forget();
         }
         let (mut numbers, mut missed) = (offset..fixed.saturating_add(count), 0);
         while let Some(number) = numbers.next() {
             let view = listing.view.as_ref().filter(|_| number >= fixed);
-            let (name, is_directory) = view
-                .map_or_else(|| listing.names[number as usize].clone(), |folder| folder.view.listed(number - fixed));
+            let (name, is_directory) = view.map_or_else(
+                || listing.names[number as usize].clone(),
+                |folder| folder.view.listed(number - fixed),
+            );
             let path = join(&parent, &name);
             if self.names.lock().hidden.contains(&*path)
                 || !view.map_or(Ok(true), |folder| self.is_present(folder, &name, &path))?
             {
                 missed += 1;
                 if let Some(folder) = view {
-                    numbers.start =
-                        fixed + self.after_gap(folder, &parent, &listing.gaps, number + 1 - fixed, missed)?;
+                    numbers.start = fixed
+                        + self.after_gap(
+                            folder,
+                            &parent,
+                            &listing.gaps,
+                            number + 1 - fixed,
+                            missed,
+                        )?;
                 }
                 continue;
             }
             missed = 0;
-            let uniform = view.zip(listing.uniform).filter(|_| wants_attributes && count <= MOST_WITH_ATTRIBUTES);
+            let uniform = view
+                .zip(listing.uniform)
+                .filter(|_| wants_attributes && count <= MOST_WITH_ATTRIBUTES);
             let attributes = uniform.and_then(|(folder, (len, is_writable))| {
-                let body = FileState::body(Role::Listed { folder: folder.clone(), len, is_writable });
+                let body = FileState::body(Role::Listed {
+                    folder: folder.clone(),
+                    len,
+                    is_writable,
+                });
                 let node = self.inodes.lock().add(&path, body, None);
-                let is_current = node.file().ok()?.try_read()?.folder()?.shows_the_same_as(folder);
+                let is_current = node
+                    .file()
+                    .ok()?
+                    .try_read()?
+                    .folder()?
+                    .shows_the_same_as(folder);
                 is_current.then(|| self.introduce(&node))
             });
-            if add(Listed { name: &name, is_directory, next: number + 1, attributes }) {
+            if add(Listed {
+                name: &name,
+                is_directory,
+                next: number + 1,
+                attributes,
+            }) {
                 attributes.inspect(|attributes| self.forget(attributes.ino, 1));
                 break;
             }

@@ -71,11 +71,21 @@ pub(super) struct FileState {
 
 impl FileState {
     pub(super) fn body(role: Role) -> Body {
-        Body::File(RwLock::new(Self { role, draft: None, handles: 0, writers: 0, pages: None }))
+        Body::File(RwLock::new(Self {
+            role,
+            draft: None,
+            handles: 0,
+            writers: 0,
+            pages: None,
+        }))
     }
 
     pub(super) fn target(&self) -> Option<&Arc<Target>> {
-        if let Role::Voxels(target) = &self.role { Some(target) } else { None }
+        if let Role::Voxels(target) = &self.role {
+            Some(target)
+        } else {
+            None
+        }
     }
 
     pub(super) fn folder(&self) -> Option<&Arc<ViewFolder>> {
@@ -109,7 +119,11 @@ impl Node {
     pub(super) fn directory(&self) -> Result<&Directory> {
         match &self.body {
             Body::Directory(directory) => Ok(directory),
-            _ => fail!(NotDirectory, "{}: this is a file, not a folder", self.path()),
+            _ => fail!(
+                NotDirectory,
+                "{}: this is a file, not a folder",
+                self.path()
+            ),
         }
     }
 
@@ -117,9 +131,17 @@ impl Node {
         match &self.body {
             Body::File(state) => Ok(state),
             Body::Directory(_) => {
-                fail!(IsDirectory, "{}: this is a folder; name a file in it, such as volume.raw", self.path())
+                fail!(
+                    IsDirectory,
+                    "{}: this is a folder; name a file in it, such as volume.raw",
+                    self.path()
+                )
             }
-            Body::Info(_) => fail!(ReadOnly, "{}: this file is computed, and cannot be changed", self.path()),
+            Body::Info(_) => fail!(
+                ReadOnly,
+                "{}: this file is computed, and cannot be changed",
+                self.path()
+            ),
         }
     }
 }
@@ -134,7 +156,10 @@ pub(super) struct Inodes {
 
 impl Inodes {
     pub(super) fn add_root(&mut self, folder: Folder) {
-        let directory = Directory { parent: None, shown: Mutex::new((folder, Instant::now())) };
+        let directory = Directory {
+            parent: None,
+            shown: Mutex::new((folder, Instant::now())),
+        };
         let root = self.add("", Body::Directory(Box::new(directory)), None);
         self.remember(&root);
     }
@@ -149,11 +174,19 @@ impl Inodes {
 
     /// Puts a new node at `path` in the place of `old`, unless another thread was quicker.
     pub(super) fn add(&mut self, path: &str, body: Body, old: Option<&Arc<Node>>) -> Arc<Node> {
-        if let Some(current) = self.named.get(path).filter(|current| old.is_none_or(|old| old.ino != current.ino)) {
+        if let Some(current) = self
+            .named
+            .get(path)
+            .filter(|current| old.is_none_or(|old| old.ino != current.ino))
+        {
             return current.clone();
         }
         self.last += 1;
-        let node = Arc::new(Node { ino: Ino(self.last), path: Mutex::new(path.into()), body });
+        let node = Arc::new(Node {
+            ino: Ino(self.last),
+            path: Mutex::new(path.into()),
+            body,
+        });
         self.name(&node);
         node
     }
@@ -164,14 +197,23 @@ impl Inodes {
 
     pub(super) fn unname(&mut self, node: &Node) {
         let path = node.path();
-        if self.named.get(&path).is_some_and(|named| named.ino == node.ino) {
+        if self
+            .named
+            .get(&path)
+            .is_some_and(|named| named.ino == node.ino)
+        {
             self.named.remove(&path);
         }
     }
 
     pub(super) fn remember(&mut self, node: &Arc<Node>) {
-        self.known.entry(node.ino).or_insert_with(|| (node.clone(), 0)).1 += 1;
-        self.named.entry(node.path()).or_insert_with(|| node.clone());
+        self.known
+            .entry(node.ino)
+            .or_insert_with(|| (node.clone(), 0))
+            .1 += 1;
+        self.named
+            .entry(node.path())
+            .or_insert_with(|| node.clone());
     }
 
     pub(super) fn unname_if_forgotten(&mut self, node: &Node) {
@@ -184,9 +226,13 @@ impl Inodes {
 impl Tree {
     pub(crate) fn forget(&self, ino: Ino, lookups: u64) {
         let mut inodes = self.inodes.lock();
-        let Some((_, count)) = inodes.known.get_mut(&ino).filter(|_| ino != Ino::ROOT) else { return };
+        let Some((_, count)) = inodes.known.get_mut(&ino).filter(|_| ino != Ino::ROOT) else {
+            return;
+        };
         *count = count.saturating_sub(lookups);
-        let Some((node, _)) = (*count == 0).then(|| inodes.known.remove(&ino)).flatten() else { return };
+        let Some((node, _)) = (*count == 0).then(|| inodes.known.remove(&ino)).flatten() else {
+            return;
+        };
         drop(inodes);
         // A draft outlives the kernel's interest in it.
         let state = node.file().ok().map(|state| state.read());
@@ -202,15 +248,41 @@ impl Tree {
     pub(super) fn attributes_of(&self, node: &Node) -> Attributes {
         let valid_for = self.engine.refresh(self.source.is_remote());
         let (ino, modified) = (node.ino, self.started);
-        let plain = Attributes { ino, is_directory: false, is_writable: false, len: 0, modified, valid_for };
+        let plain = Attributes {
+            ino,
+            is_directory: false,
+            is_writable: false,
+            len: 0,
+            modified,
+            valid_for,
+        };
         let state = match &node.body {
-            Body::Directory(_) => return Attributes { is_directory: true, is_writable: self.is_writable(), ..plain },
-            Body::Info(text) => return Attributes { len: text.len() as u64, valid_for: Duration::ZERO, ..plain },
+            Body::Directory(_) => {
+                return Attributes {
+                    is_directory: true,
+                    is_writable: self.is_writable(),
+                    ..plain
+                };
+            }
+            Body::Info(text) => {
+                return Attributes {
+                    len: text.len() as u64,
+                    valid_for: Duration::ZERO,
+                    ..plain
+                };
+            }
             Body::File(state) => state.read(),
         };
-        let dataset_changed = || state.folder().and_then(|folder| folder.volume.changes().last);
-        let changed = state.target().map_or_else(dataset_changed, |target| target.changed());
-        let is_passing = state.draft.is_some() || state.folder().is_some_and(|folder| folder.is_filtered());
+        let dataset_changed = || {
+            state
+                .folder()
+                .and_then(|folder| folder.volume.changes().last)
+        };
+        let changed = state
+            .target()
+            .map_or_else(dataset_changed, |target| target.changed());
+        let is_passing =
+            state.draft.is_some() || state.folder().is_some_and(|folder| folder.is_filtered());
         // Or a `stat` would keep the kernel from asking before a `read`.
         let open = state.target().filter(|_| state.handles > 0);
         let valid_for = open.map_or(valid_for, |target| state.life_of_pages(target.volume()));
@@ -225,16 +297,27 @@ impl Tree {
             modified: changed
                 .max(state.draft.as_ref().map(|draft| draft.modified))
                 .map_or(modified, |time| time.max(modified)),
-            valid_for: if is_passing { Duration::ZERO } else { valid_for },
+            valid_for: if is_passing {
+                Duration::ZERO
+            } else {
+                valid_for
+            },
             ..plain
         }
     }
 
     /// The voxels of a file, working them out if it came from a listing. `None` for a scratch file.
-    pub(super) fn resolve(&self, node: &Node, state: &mut FileState) -> Result<Option<Arc<Target>>> {
+    pub(super) fn resolve(
+        &self,
+        node: &Node,
+        state: &mut FileState,
+    ) -> Result<Option<Arc<Target>>> {
         if let Role::Listed { folder, .. } = &state.role {
             let path = node.path();
-            match self.child(&Folder::View(folder.clone()), path.rsplit('/').next().unwrap_or_default())? {
+            match self.child(
+                &Folder::View(folder.clone()),
+                path.rsplit('/').next().unwrap_or_default(),
+            )? {
                 Some(Child::File(target)) => state.role = Role::Voxels(target),
                 _ => return Err(error!(NotFound, "{path}: this is no file of its view")),
             }

@@ -28,7 +28,11 @@ pub(super) struct Pages {
 
 impl Pages {
     fn dropping(volume: &Volume) -> Self {
-        Self { changes: volume.changes().count, since: Instant::now(), are_dropped: false }
+        Self {
+            changes: volume.changes().count,
+            since: Instant::now(),
+            are_dropped: false,
+        }
     }
 
     pub(super) fn note_release(&mut self, opened: Instant) {
@@ -39,8 +43,12 @@ impl Pages {
 impl FileState {
     /// How much longer `read` may be served from the file's pages.
     pub(super) fn life_of_pages(&self, volume: &Volume) -> Duration {
-        let unchanged = self.pages.filter(|pages| pages.changes == volume.changes().count);
-        unchanged.map_or(Duration::ZERO, |pages| volume.refresh().saturating_sub(pages.since.elapsed()))
+        let unchanged = self
+            .pages
+            .filter(|pages| pages.changes == volume.changes().count);
+        unchanged.map_or(Duration::ZERO, |pages| {
+            volume.refresh().saturating_sub(pages.since.elapsed())
+        })
     }
 
     /// For an `open`.
@@ -57,21 +65,33 @@ impl Tree {
     pub(crate) fn attributes_for_reading(&self, ino: Ino) -> Result<Attributes> {
         let node = self.node(ino)?;
         let attributes = self.attributes_of(&node);
-        let Ok(state) = node.file() else { return Ok(attributes) };
-        let Some(target) = state.read().target().cloned() else { return Ok(attributes) };
+        let Ok(state) = node.file() else {
+            return Ok(attributes);
+        };
+        let Some(target) = state.read().target().cloned() else {
+            return Ok(attributes);
+        };
         target.volume().check_metadata()?;
         let mut state = state.write();
         let life = state.life_of_pages(target.volume());
         if !life.is_zero() {
             // Even where the name may come and go, the size is the view's.
             return Ok(Attributes {
-                valid_for: if state.draft.is_none() { life } else { Duration::ZERO },
+                valid_for: if state.draft.is_none() {
+                    life
+                } else {
+                    Duration::ZERO
+                },
                 ..attributes
             });
         }
         state.pages = Some(Pages::dropping(target.volume()));
         // This mtime expires at once, so no program sees it.
-        Ok(Attributes { modified: SystemTime::now(), valid_for: Duration::ZERO, ..attributes })
+        Ok(Attributes {
+            modified: SystemTime::now(),
+            valid_for: Duration::ZERO,
+            ..attributes
+        })
     }
 
     /// The paths of the open files that may be mapped, with pages that are out of date.
@@ -79,14 +99,29 @@ impl Tree {
         let handles: Vec<_> = self.handles.read().values().cloned().collect();
         let mut outdated = Vec::new();
         for handle in handles {
-            let Ok(file) = handle.node.file() else { continue };
-            let volume = file.try_read().and_then(|state| Some(state.target()?.volume().clone()));
+            let Ok(file) = handle.node.file() else {
+                continue;
+            };
+            let volume = file
+                .try_read()
+                .and_then(|state| Some(state.target()?.volume().clone()));
             let is_due = |volume: &Arc<Volume>| handle.opened.elapsed() >= volume.refresh();
-            let Some(volume) = volume.filter(is_due).filter(|volume| volume.check_metadata().is_ok()) else { continue };
+            let Some(volume) = volume
+                .filter(is_due)
+                .filter(|volume| volume.check_metadata().is_ok())
+            else {
+                continue;
+            };
             volume.look_for_outside_changes();
-            let Some(mut state) = file.try_write().filter(|state| state.draft.is_none()) else { continue };
+            let Some(mut state) = file.try_write().filter(|state| state.draft.is_none()) else {
+                continue;
+            };
             let is_outdated = |pages: Pages| {
-                let refreshes = if pages.changes == volume.changes().count { REFRESHES_MAPPED } else { 1 };
+                let refreshes = if pages.changes == volume.changes().count {
+                    REFRESHES_MAPPED
+                } else {
+                    1
+                };
                 pages.since.elapsed() >= volume.refresh().saturating_mul(refreshes)
             };
             if state.pages.is_none_or(is_outdated) {

@@ -23,11 +23,19 @@ struct Transcript<'a> {
 
 impl<'a> Transcript<'a> {
     fn new(writeback: &'a WriteBack) -> Self {
-        Self { writeback, file: None, len: 0, failure: None }
+        Self {
+            writeback,
+            file: None,
+            len: 0,
+            failure: None,
+        }
     }
 
     fn open(&mut self) -> Result<&(Arc<Payload>, File)> {
-        let opened = self.file.take().map_or_else(|| self.writeback.new_payload(), Ok)?;
+        let opened = self
+            .file
+            .take()
+            .map_or_else(|| self.writeback.new_payload(), Ok)?;
         Ok(self.file.insert(opened))
     }
 
@@ -36,7 +44,10 @@ impl<'a> Transcript<'a> {
         let (writeback, offset) = (self.writeback, self.len);
         let (payload, file) = self.open()?;
         writeback.charge(payload, bytes.len() as u64)?;
-        writeback.with_room(|| file.write_all_at(bytes, offset).at(payload.path().display()))?;
+        writeback.with_room(|| {
+            file.write_all_at(bytes, offset)
+                .at(payload.path().display())
+        })?;
         self.len += bytes.len() as u64;
         Ok(offset)
     }
@@ -44,7 +55,9 @@ impl<'a> Transcript<'a> {
 
 impl Write for Transcript<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.append(bytes).map(|_| bytes.len()).map_err(|error| io::Error::other(self.failure.insert(error).clone()))
+        self.append(bytes)
+            .map(|_| bytes.len())
+            .map_err(|error| io::Error::other(self.failure.insert(error).clone()))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -58,10 +71,15 @@ impl Tree {
     pub(super) fn commit(&self, path: &str, draft: &mut Draft, target: &Target) -> Result<()> {
         let writeback = self.journal()?;
         // Only a wrong file stays wrong; a full disk may have been cleared.
-        let is_worth_retrying = draft.problem.as_ref().is_some_and(|problem| problem.kind() != Kind::Invalid);
+        let is_worth_retrying = draft
+            .problem
+            .as_ref()
+            .is_some_and(|problem| problem.kind() != Kind::Invalid);
         if !draft.is_doomed && (draft.is_changed || is_worth_retrying) {
             // When its rename is refused, GIMP goes on to put its metadata into the old file. That is no good save.
-            let is_suspect = draft.is_save && draft.len() > 0 && self.rejections.lock().has_just_refused_rename(path);
+            let is_suspect = draft.is_save
+                && draft.len() > 0
+                && self.rejections.lock().has_just_refused_rename(path);
             let before = is_suspect.then(|| checksum_of_voxels(target)).flatten();
             let earlier = std::mem::take(&mut draft.provisional);
             draft.problem = journal_draft(writeback, path, draft, target).err();
@@ -71,7 +89,10 @@ impl Tree {
                 && draft.old_len == 0
                 && container.is_bare_header(&mut draft.reader(None, 0), draft.len());
             (draft.is_changed, draft.is_bare_header) = (false, is_bare_header);
-            if draft.problem.is_none() && draft.is_save && (before.is_none() || before != checksum_of_voxels(target)) {
+            if draft.problem.is_none()
+                && draft.is_save
+                && (before.is_none() || before != checksum_of_voxels(target))
+            {
                 self.rejections.lock().clear(path, draft.kept.take());
             }
         }
@@ -91,12 +112,23 @@ fn checksum_of_voxels(target: &Target) -> Option<u32> {
     Some(checksum.finalize())
 }
 
-fn journal_draft(writeback: &WriteBack, path: &str, draft: &mut Draft, target: &Target) -> Result<()> {
-    let (voxels, mut decoded) = (target.file.container().voxel_range(), Transcript::new(writeback));
+fn journal_draft(
+    writeback: &WriteBack,
+    path: &str,
+    draft: &mut Draft,
+    target: &Target,
+) -> Result<()> {
+    let (voxels, mut decoded) = (
+        target.file.container().voxel_range(),
+        Transcript::new(writeback),
+    );
     let start = match draft.is_save {
         true => {
             let mut file = BufReader::new(draft.reader(Some(target), 0));
-            let parsed = target.file.container().parse_save(&mut file, draft.len(), &mut decoded);
+            let parsed = target
+                .file
+                .container()
+                .parse_save(&mut file, draft.len(), &mut decoded);
             decoded.failure.take().map_or(parsed, Err)?
         }
         false => Some(voxels.start),
@@ -105,10 +137,15 @@ fn journal_draft(writeback: &WriteBack, path: &str, draft: &mut Draft, target: &
     let ranges = if draft.old_len > 0 && start == Some(voxels.start) {
         complete_voxels(writeback, draft, target)?
     } else {
-        let needed =
-            start.map_or(voxels.start..draft.len().clamp(voxels.start, voxels.end), |start| start..start + whole.end);
+        let needed = start.map_or(
+            voxels.start..draft.len().clamp(voxels.start, voxels.end),
+            |start| start..start + whole.end,
+        );
         if draft.old_len > 0 && !needed.is_empty() && draft.written.gaps(&needed).next().is_some() {
-            fail!(Invalid, "its header was changed so that the pixels move, but they were not all written again");
+            fail!(
+                Invalid,
+                "its header was changed so that the pixels move, but they were not all written again"
+            );
         }
         vec![whole]
     };
@@ -121,10 +158,19 @@ fn journal_draft(writeback: &WriteBack, path: &str, draft: &mut Draft, target: &
                 Some(start) => Box::new(draft.reader(Some(target), start + range.start)),
                 None => Box::new(rewound(decoded.open()?)?),
             };
-            target.file.convert(range, &mut bytes, &target.folder.voxels(), &mut |selection, values| {
-                written.push(Written { selection, offset: converted.append(values)?, crc32: crc32fast::hash(values) });
-                Ok(())
-            })?;
+            target.file.convert(
+                range,
+                &mut bytes,
+                &target.folder.voxels(),
+                &mut |selection, values| {
+                    written.push(Written {
+                        selection,
+                        offset: converted.append(values)?,
+                        crc32: crc32fast::hash(values),
+                    });
+                    Ok(())
+                },
+            )?;
             continue;
         };
         for (selection, offset) in extents {
@@ -132,9 +178,17 @@ fn journal_draft(writeback: &WriteBack, path: &str, draft: &mut Draft, target: &
             written.push(match start.map(|start| start + offset) {
                 Some(at) => {
                     draft.frozen.insert(at..at + len);
-                    Written { selection, offset: draft.payload_offset(at), crc32: draft.checksum(at..at + len)? }
+                    Written {
+                        selection,
+                        offset: draft.payload_offset(at),
+                        crc32: draft.checksum(at..at + len)?,
+                    }
                 }
-                None => Written { selection, offset, crc32: decoded.open()?.0.checksum(offset, len)? },
+                None => Written {
+                    selection,
+                    offset,
+                    crc32: decoded.open()?.0.checksum(offset, len)?,
+                },
             });
         }
     }
@@ -152,8 +206,16 @@ fn journal_draft(writeback: &WriteBack, path: &str, draft: &mut Draft, target: &
         .out_name()
         .filter(|_| draft.is_save)
         .map(|name| (name.to_owned(), target.file.saved_box().clone()));
-    let commit = writeback
-        .commit(target.volume(), NewCommit { file: path, payload, written, out, is_provisional: draft.is_save })?;
+    let commit = writeback.commit(
+        target.volume(),
+        NewCommit {
+            file: path,
+            payload,
+            written,
+            out,
+            is_provisional: draft.is_save,
+        },
+    )?;
     draft.provisional = commit;
     target.note_saved();
     Ok(())
@@ -166,17 +228,38 @@ fn rewound((payload, file): &(Arc<Payload>, File)) -> Result<&File> {
 
 /// Fills in the rest of each voxel that is only partly written, and returns the written ranges,
 /// counted from the first voxel.
-fn complete_voxels(writeback: &WriteBack, draft: &mut Draft, target: &Target) -> Result<Vec<Range<u64>>> {
-    let (voxels, item_size) = (target.file.container().voxel_range(), target.file.container().dtype().size() as u64);
+fn complete_voxels(
+    writeback: &WriteBack,
+    draft: &mut Draft,
+    target: &Target,
+) -> Result<Vec<Range<u64>>> {
+    let (voxels, item_size) = (
+        target.file.container().voxel_range(),
+        target.file.container().dtype().size() as u64,
+    );
     let ranges = |draft: &Draft| {
-        let counted =
-            |range: &Range<u64>| range.start.max(voxels.start) - voxels.start..range.end.min(voxels.end) - voxels.start;
-        if voxels.is_empty() { Vec::new() } else { draft.written.overlapping(&voxels).map(counted).collect::<Vec<_>>() }
+        let counted = |range: &Range<u64>| {
+            range.start.max(voxels.start) - voxels.start..range.end.min(voxels.end) - voxels.start
+        };
+        if voxels.is_empty() {
+            Vec::new()
+        } else {
+            draft
+                .written
+                .overlapping(&voxels)
+                .map(counted)
+                .collect::<Vec<_>>()
+        }
     };
-    for edge in
-        ranges(draft).iter().flat_map(|range| [range.start, range.end]).filter(|edge| !edge.is_multiple_of(item_size))
+    for edge in ranges(draft)
+        .iter()
+        .flat_map(|range| [range.start, range.end])
+        .filter(|edge| !edge.is_multiple_of(item_size))
     {
-        let (offset, voxel) = (voxels.start + edge / item_size * item_size, &mut [0; 16][..item_size as usize]);
+        let (offset, voxel) = (
+            voxels.start + edge / item_size * item_size,
+            &mut [0; 16][..item_size as usize],
+        );
         draft.read(Some(target), offset, voxel)?;
         draft.write(writeback, offset, voxel)?;
     }

@@ -71,13 +71,19 @@ impl Format {
             let layer = json!({"name": "color", "dataFormat": "wkw", "elementClass": "uint16", "mags": [{"mag": 1}],
                 "boundingBox": {"topLeft": [1, 0, 2], "width": 7, "height": 3, "depth": 5}});
             let header = [b"WKW\x01\x11", &[block_type, 2, 2][..], &[0; 8]].concat();
-            let properties = document("../../datasource-properties.json", json!({"dataLayers": [layer]}));
+            let properties = document(
+                "../../datasource-properties.json",
+                json!({"dataLayers": [layer]}),
+            );
             [properties, vec![("header.wkw", header)]].concat()
         };
         let precomputed = |sharding: Value| {
             let scale = json!({"key": "1", "size": [7, 3, 5], "chunk_sizes": [[4, 4, 2]], "encoding": "raw",
                 "resolution": [8, 8, 8], "voxel_offset": [-3, 0, 1], "sharding": sharding});
-            document("../info", json!({"data_type": "uint16", "num_channels": 1, "scales": [scale]}))
+            document(
+                "../info",
+                json!({"data_type": "uint16", "num_channels": 1, "scales": [scale]}),
+            )
         };
         match self {
             Self::Zarr2 => document(
@@ -99,8 +105,10 @@ impl Format {
             Self::WkwRaw => wkw(1),
             Self::WkwLz4 => wkw(2),
             Self::Precomputed => precomputed(Value::Null),
-            Self::PrecomputedSharded => precomputed(json!({"@type": "neuroglancer_uint64_sharded_v1",
-                "preshift_bits": 0, "minishard_bits": 1, "shard_bits": 1, "hash": "murmurhash3_x86_128"})),
+            Self::PrecomputedSharded => {
+                precomputed(json!({"@type": "neuroglancer_uint64_sharded_v1",
+                "preshift_bits": 0, "minishard_bits": 1, "shard_bits": 1, "hash": "murmurhash3_x86_128"}))
+            }
             Self::Hub => document(
                 "info.json",
                 json!({"shape": SHAPE, "chunk_shape": [2, 4, 4], "dtype": "<u2", "compress": "default"}),
@@ -115,7 +123,8 @@ struct Bench(tempfile::TempDir);
 impl Bench {
     fn new(format: Format) -> Self {
         // In memory, because these tests sync many thousands of times.
-        let bench = Self(tempfile::tempdir_in(Path::new("/dev/shm").canonicalize().unwrap()).unwrap());
+        let bench =
+            Self(tempfile::tempdir_in(Path::new("/dev/shm").canonicalize().unwrap()).unwrap());
         for directory in [DATASET, "state"] {
             fs::create_dir_all(bench.path(directory)).unwrap();
         }
@@ -139,7 +148,13 @@ impl Bench {
 
     fn settings(&self) -> Settings {
         let refresh = Some(Duration::from_secs(3600));
-        Settings { cache_bytes: 1 << 20, threads: 1, spill_dir: self.root().into(), refresh, ..Settings::default() }
+        Settings {
+            cache_bytes: 1 << 20,
+            threads: 1,
+            spill_dir: self.root().into(),
+            refresh,
+            ..Settings::default()
+        }
     }
 
     /// The dataset as another program sees it.
@@ -153,16 +168,25 @@ impl Bench {
 
     fn stored(&self) -> Vec<u16> {
         let mut bytes = [0; 2 * VOXELS];
-        self.outsider().read(&Selection::whole(&SHAPE), &mut bytes).unwrap();
+        self.outsider()
+            .read(&Selection::whole(&SHAPE), &mut bytes)
+            .unwrap();
         values_of(&bytes)
     }
 
     fn write_from_outside(&self, values: impl IntoIterator<Item = (usize, u16)>) {
         let patch = |(voxel, value): (usize, u16)| {
-            let region = Region::from_ranges(Region::whole(&SHAPE).nth(voxel as u64).into_iter().map(|at| at..at + 1));
+            let region = Region::from_ranges(
+                Region::whole(&SHAPE)
+                    .nth(voxel as u64)
+                    .into_iter()
+                    .map(|at| at..at + 1),
+            );
             Patch::in_memory(Selection::of_region(&region), bytes_of(&[value]).into())
         };
-        self.outsider().store(&values.into_iter().map(patch).collect::<Vec<_>>()).unwrap();
+        self.outsider()
+            .store(&values.into_iter().map(patch).collect::<Vec<_>>())
+            .unwrap();
     }
 
     fn writeback(&self, engine: Arc<Engine>) -> Arc<WriteBack> {
@@ -185,13 +209,28 @@ impl Bench {
     fn mount_with(&self, settings: Settings, policy: Held) -> Daemon {
         let engine = Engine::new(settings);
         let writeback = self.writeback(engine.clone());
-        let held = writeback.recover(policy).unwrap().held.iter().map(ToString::to_string).collect();
-        Daemon { tree: Tree::new(self.source(), engine, Some(writeback.clone()), "").unwrap(), writeback, held }
+        let held = writeback
+            .recover(policy)
+            .unwrap()
+            .held
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        Daemon {
+            tree: Tree::new(self.source(), engine, Some(writeback.clone()), "").unwrap(),
+            writeback,
+            held,
+        }
     }
 
     fn journals(&self) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.path("state/journals")).into_iter().flatten();
-        entries.map(|entry| entry.unwrap().path()).filter(|path| path.extension().is_some()).collect()
+        let entries = fs::read_dir(self.path("state/journals"))
+            .into_iter()
+            .flatten();
+        entries
+            .map(|entry| entry.unwrap().path())
+            .filter(|path| path.extension().is_some())
+            .collect()
     }
 }
 
@@ -202,8 +241,16 @@ struct Daemon {
     held: Vec<String>,
 }
 
-const IN_PLACE: Access = Access { writes: true, truncates: false, appends: false, process: PROCESS };
-const SAVE: Access = Access { truncates: true, ..IN_PLACE };
+const IN_PLACE: Access = Access {
+    writes: true,
+    truncates: false,
+    appends: false,
+    process: PROCESS,
+};
+const SAVE: Access = Access {
+    truncates: true,
+    ..IN_PLACE
+};
 
 impl Daemon {
     fn open(&self, path: &str, access: Access) -> Result<HandleId> {
@@ -212,7 +259,11 @@ impl Daemon {
 
     fn create(&self, path: &str) -> Result<HandleId> {
         let (folder, name) = split(path);
-        Ok(self.tree.create(self.tree.walk(folder)?, name, SAVE)?.1.handle)
+        Ok(self
+            .tree
+            .create(self.tree.walk(folder)?, name, SAVE)?
+            .1
+            .handle)
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
@@ -223,7 +274,9 @@ impl Daemon {
 
     fn save(&self, path: &str, values: &[u16]) {
         let handle = self.create(path).unwrap();
-        self.tree.write(handle, 0, &bytes_of(values), false).unwrap();
+        self.tree
+            .write(handle, 0, &bytes_of(values), false)
+            .unwrap();
         self.close(handle).unwrap();
     }
 
@@ -251,16 +304,29 @@ fn split(path: &str) -> (&str, &str) {
 }
 
 fn bytes_of(values: &[u16]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+    values
+        .iter()
+        .flat_map(|value| value.to_le_bytes())
+        .collect()
 }
 
 fn values_of(bytes: &[u8]) -> Vec<u16> {
-    bytes.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|pair| u16::from_le_bytes(*pair))
+        .collect()
 }
 
 /// The numbers of the voxels that these positions pick, in C order.
 fn voxels_at(zs: &[usize], ys: &[usize], xs: &[usize]) -> Vec<usize> {
-    zs.iter().flat_map(|z| ys.iter().flat_map(move |y| xs.iter().map(move |x| z * PLANE + y * 7 + x))).collect()
+    zs.iter()
+        .flat_map(|z| {
+            ys.iter()
+                .flat_map(move |y| xs.iter().map(move |x| z * PLANE + y * 7 + x))
+        })
+        .collect()
 }
 
 const ZS: &[usize] = &[0, 1, 2, 3, 4];

@@ -40,35 +40,66 @@ impl Writers {
     /// Makes `node` the only file that is open for writing on its voxels.
     pub(super) fn claim(&self, node: &Arc<Node>, target: &Arc<Target>, path: &str) -> Result<()> {
         let mut all = self.all.lock();
-        let is_rival =
-            |other: &&Writer| other.closed.is_none() && other.node.ino != node.ino && other.target.overlaps(target);
-        self.released.wait_while_for(&mut all, |all| all.values().any(|other| is_rival(&other)), PATIENCE);
+        let is_rival = |other: &&Writer| {
+            other.closed.is_none() && other.node.ino != node.ino && other.target.overlaps(target)
+        };
+        self.released.wait_while_for(
+            &mut all,
+            |all| all.values().any(|other| is_rival(&other)),
+            PATIENCE,
+        );
         if let Some(rival) = all.values().find(is_rival) {
-            fail!(Busy, "{path}: the same voxels are open for writing as {}; close that file first", rival.node.path());
+            fail!(
+                Busy,
+                "{path}: the same voxels are open for writing as {}; close that file first",
+                rival.node.path()
+            );
         }
         let is_mapped = all.get(&node.ino).is_some_and(|writer| writer.is_mapped);
-        all.insert(node.ino, Writer { node: node.clone(), target: target.clone(), closed: None, is_mapped });
+        all.insert(
+            node.ino,
+            Writer {
+                node: node.clone(),
+                target: target.clone(),
+                closed: None,
+                is_mapped,
+            },
+        );
         Ok(())
     }
 
     /// Undoes a `close` that came between [`Self::claim`] and the opening of the new handle.
     pub(super) fn reopen(&self, node: &Arc<Node>, target: &Arc<Target>) {
-        let new = || Writer { node: node.clone(), target: target.clone(), closed: None, is_mapped: false };
+        let new = || Writer {
+            node: node.clone(),
+            target: target.clone(),
+            closed: None,
+            is_mapped: false,
+        };
         self.all.lock().entry(node.ino).or_insert_with(new).closed = None;
     }
 
     /// Keeps writes that follow a failed save from becoming part of it, and failing with it.
     pub(super) fn wait_for_release(&self, ino: Ino) {
-        let is_open = |all: &mut HashMap<Ino, Writer>| all.get(&ino).is_some_and(|writer| writer.closed.is_none());
-        self.released.wait_while_for(&mut self.all.lock(), is_open, PATIENCE);
+        let is_open = |all: &mut HashMap<Ino, Writer>| {
+            all.get(&ino).is_some_and(|writer| writer.closed.is_none())
+        };
+        self.released
+            .wait_while_for(&mut self.all.lock(), is_open, PATIENCE);
     }
 
     pub(super) fn note_mapping(&self, ino: Ino) {
-        self.all.lock().entry(ino).and_modify(|writer| writer.is_mapped = true);
+        self.all
+            .lock()
+            .entry(ino)
+            .and_modify(|writer| writer.is_mapped = true);
     }
 
     fn close(&self, ino: Ino) {
-        self.all.lock().entry(ino).and_modify(|writer| writer.closed = Some(Instant::now()));
+        self.all
+            .lock()
+            .entry(ino)
+            .and_modify(|writer| writer.closed = Some(Instant::now()));
         self.released.notify_all();
     }
 
@@ -78,7 +109,12 @@ impl Writers {
     }
 
     fn matching(&self, matches: impl Fn(&Writer) -> bool) -> Vec<Arc<Node>> {
-        self.all.lock().values().filter(|writer| matches(writer)).map(|writer| writer.node.clone()).collect()
+        self.all
+            .lock()
+            .values()
+            .filter(|writer| matches(writer))
+            .map(|writer| writer.node.clone())
+            .collect()
     }
 
     pub(super) fn nodes(&self) -> Vec<Arc<Node>> {
@@ -87,14 +123,17 @@ impl Writers {
 
     pub(super) fn mapped(&self, target: &Target) -> Vec<Arc<Node>> {
         self.matching(|writer| {
-            writer.is_mapped && writer.closed.is_none() && Arc::ptr_eq(writer.target.volume(), target.volume())
+            writer.is_mapped
+                && writer.closed.is_none()
+                && Arc::ptr_eq(writer.target.volume(), target.volume())
         })
     }
 }
 
 /// Whether a draft is committed, and its file would read the same without it.
 pub(super) fn is_shown_by_view(draft: &Draft, target: &Target) -> bool {
-    let is_plain = target.file.container().layout() == Layout::Raw && target.file.extents(0..0).is_some();
+    let is_plain =
+        target.file.container().layout() == Layout::Raw && target.file.extents(0..0).is_some();
     is_plain && !draft.is_changed && draft.problem.is_none()
 }
 
@@ -109,13 +148,19 @@ impl Tree {
 
     /// The last writer is gone: what is valid may be published, and what is not is kept and reported.
     pub(super) fn finish_locked(&self, node: &Node, state: &mut FileState) {
-        let Some(target) = state.target().cloned() else { return };
+        let Some(target) = state.target().cloned() else {
+            return;
+        };
         let path = node.path();
         let lingers = state.draft.as_deref_mut().is_some_and(|draft| {
             let outcome = self.commit(&path, draft, &target);
-            self.writeback.iter().for_each(|writeback| writeback.confirm(&draft.provisional));
+            self.writeback
+                .iter()
+                .for_each(|writeback| writeback.confirm(&draft.provisional));
             match &outcome {
-                Err(reason) if draft.len() > 0 || draft.is_doomed => self.reject(&path, draft, Some(&target), reason),
+                Err(reason) if draft.len() > 0 || draft.is_doomed => {
+                    self.reject(&path, draft, Some(&target), reason)
+                }
                 _ => {}
             }
             draft.touched = Instant::now();
@@ -147,26 +192,44 @@ impl Tree {
 
     /// After a commit through `node`.
     pub(super) fn end_superseded_drafts(&self, node: &Node, target: &Target) {
-        let is_superseded =
-            |other: &Writer| other.closed.is_some() && other.node.ino != node.ino && other.target.overlaps(target);
+        let is_superseded = |other: &Writer| {
+            other.closed.is_some() && other.node.ino != node.ino && other.target.overlaps(target)
+        };
         for other in self.writers.matching(is_superseded) {
             self.end_draft(&other, |state| state.writers == 0);
         }
     }
 
     pub(super) fn end_expired_drafts(&self) {
-        let is_short_of_room =
-            self.writeback.as_ref().is_some_and(|writeback| writeback.room() < self.engine.settings.disk_bytes / 4);
-        let mut closed: Vec<Instant> = self.writers.all.lock().values().filter_map(|writer| writer.closed).collect();
+        let is_short_of_room = self
+            .writeback
+            .as_ref()
+            .is_some_and(|writeback| writeback.room() < self.engine.settings.disk_bytes / 4);
+        let mut closed: Vec<Instant> = self
+            .writers
+            .all
+            .lock()
+            .values()
+            .filter_map(|writer| writer.closed)
+            .collect();
         closed.sort_unstable();
         let crowded_until = closed.iter().rev().nth(MOST_LINGERING);
-        let linger = if is_short_of_room { LINGER / 20 } else { LINGER };
+        let linger = if is_short_of_room {
+            LINGER / 20
+        } else {
+            LINGER
+        };
         let is_old = |writer: &Writer| {
-            writer.closed.is_some_and(|closed| closed.elapsed() >= linger || Some(&closed) <= crowded_until)
+            writer
+                .closed
+                .is_some_and(|closed| closed.elapsed() >= linger || Some(&closed) <= crowded_until)
         };
         for node in self.writers.matching(is_old) {
-            let is_unused = |draft: &Draft| draft.touched.elapsed() >= linger || crowded_until.is_some();
-            self.end_draft(&node, |state| state.handles == 0 && state.draft.as_deref().is_none_or(is_unused));
+            let is_unused =
+                |draft: &Draft| draft.touched.elapsed() >= linger || crowded_until.is_some();
+            self.end_draft(&node, |state| {
+                state.handles == 0 && state.draft.as_deref().is_none_or(is_unused)
+            });
         }
     }
 }

@@ -48,8 +48,16 @@ impl FileKind {
             Self::Npy => ("a NumPy", &[b"\x93NUMPY"]),
             Self::Mrc => return mrc::check_start(start),
         };
-        if !magics.iter().any(|magic| magic.iter().zip(start).all(|(expected, found)| expected == found)) {
-            fail!(Corrupt, "it is not {name} file; save it in the format that its name says");
+        if !magics.iter().any(|magic| {
+            magic
+                .iter()
+                .zip(start)
+                .all(|(expected, found)| expected == found)
+        }) {
+            fail!(
+                Corrupt,
+                "it is not {name} file; save it in the format that its name says"
+            );
         }
         Ok(())
     }
@@ -80,7 +88,9 @@ pub(crate) struct Header {
 impl Header {
     fn new(pages: &[(&str, u64)], plane: &[(&str, u64)], dtype: Dtype) -> Self {
         let axes = pages.iter().filter(|(_, length)| *length != 1).chain(plane);
-        let (axes, shape) = axes.map(|&(name, length)| (Axis::named(name), length)).unzip();
+        let (axes, shape) = axes
+            .map(|&(name, length)| (Axis::named(name), length))
+            .unzip();
         let plane_rank = plane.len();
         Self {
             shape,
@@ -100,7 +110,12 @@ impl Header {
         if !(step.is_finite() && step > 0.0 && centre.is_finite()) {
             return;
         }
-        let scale = Some(Scale { step, centre: centre + 0.0, unit: unit.map(Into::into), from_corner: false });
+        let scale = Some(Scale {
+            step,
+            centre: centre + 0.0,
+            unit: unit.map(Into::into),
+            from_corner: false,
+        });
         if name == "z" {
             self.depth = scale.clone();
         }
@@ -141,13 +156,21 @@ impl<R: Read + Seek> Decoder<R> {
     /// Reads the headers alone, and checks that the file is long enough.
     pub(crate) fn open(kind: FileKind, file: R) -> Result<Self> {
         let decoder = Self::open_unfinished(kind, file)?;
-        let (len, bytes) = (decoder.input.len, decoder.header.bytes().unwrap_or(u64::MAX));
+        let (len, bytes) = (
+            decoder.input.len,
+            decoder.header.bytes().unwrap_or(u64::MAX),
+        );
         let needed = match decoder.body {
-            Body::Plain { offset, .. } | Body::Fortran(npy::Fortran { offset, .. }) => offset.saturating_add(bytes),
+            Body::Plain { offset, .. } | Body::Fortran(npy::Fortran { offset, .. }) => {
+                offset.saturating_add(bytes)
+            }
             _ => bytes / MAX_COMPRESSION_RATIO,
         };
         if len < needed {
-            fail!(Corrupt, "the file is cut short: it has {len} bytes and needs {needed}; save or copy it again");
+            fail!(
+                Corrupt,
+                "the file is cut short: it has {len} bytes and needs {needed}; save or copy it again"
+            );
         }
         Ok(decoder)
     }
@@ -164,9 +187,17 @@ impl<R: Read + Seek> Decoder<R> {
             _ => (picture::header(kind, &mut input)?, Body::Picture(kind)),
         };
         if header.shape.contains(&0) || header.shape.len() > MAX_RANK {
-            fail!(Unsupported, "an image of shape {:?} is empty or has over {MAX_RANK} axes", header.shape);
+            fail!(
+                Unsupported,
+                "an image of shape {:?} is empty or has over {MAX_RANK} axes",
+                header.shape
+            );
         }
-        Ok(Self { input, header, body })
+        Ok(Self {
+            input,
+            header,
+            body,
+        })
     }
 
     pub(crate) fn header(&self) -> &Header {
@@ -184,7 +215,11 @@ impl<R: Read + Seek> Decoder<R> {
     /// `out` has the size of one plane.
     pub(crate) fn read_plane(&mut self, number: u64, out: &mut [u8]) -> Result<()> {
         if number >= self.plane_count() || out.len() as u64 != self.plane_bytes() {
-            fail!(Invalid, "the file has no plane {number} of {} bytes; it may have changed meanwhile", out.len());
+            fail!(
+                Invalid,
+                "the file has no plane {number} of {} bytes; it may have changed meanwhile",
+                out.len()
+            );
         }
         match &mut self.body {
             Body::Plain { .. } => self.read_plain(number * out.len() as u64, out),
@@ -207,7 +242,9 @@ impl<R: Read + Seek> Decoder<R> {
     /// Where the samples start, if they lie in the file just as they would be decoded.
     pub(super) fn plain_offset(&self) -> Option<u64> {
         match self.body {
-            Body::Plain { offset, big_endian } if !big_endian || self.header.dtype.size() == 1 => Some(offset),
+            Body::Plain { offset, big_endian } if !big_endian || self.header.dtype.size() == 1 => {
+                Some(offset)
+            }
             _ => None,
         }
     }
@@ -219,15 +256,22 @@ impl<R: Read + Seek> Decoder<R> {
             Body::Plain { .. } => {
                 let total = planes * plane_bytes;
                 let mut buffer = allocate(total.min(PIECE_BYTES))?;
-                (0..total).step_by(PIECE_BYTES as usize).try_for_each(|start| {
-                    let piece = &mut buffer[..PIECE_BYTES.min(total - start) as usize];
-                    self.read_plain(start, piece).and_then(|()| take(piece))
-                })
+                (0..total)
+                    .step_by(PIECE_BYTES as usize)
+                    .try_for_each(|start| {
+                        let piece = &mut buffer[..PIECE_BYTES.min(total - start) as usize];
+                        self.read_plain(start, piece).and_then(|()| take(piece))
+                    })
             }
-            Body::Tiff(pages) => (0..planes).try_for_each(|number| pages.stream_plane(&mut self.input, number, take)),
+            Body::Tiff(pages) => {
+                (0..planes).try_for_each(|number| pages.stream_plane(&mut self.input, number, take))
+            }
             _ => {
                 let mut plane = allocate(plane_bytes)?;
-                (0..planes).try_for_each(|number| self.read_plane(number, &mut plane).and_then(|()| take(&mut plane)))
+                (0..planes).try_for_each(|number| {
+                    self.read_plane(number, &mut plane)
+                        .and_then(|()| take(&mut plane))
+                })
             }
         }
     }
@@ -242,14 +286,21 @@ struct Input<R> {
 impl<R: Read + Seek> Input<R> {
     fn check(&self, offset: u64, count: u64) -> Result<()> {
         if offset.saturating_add(count) > self.len {
-            fail!(Corrupt, "the file is cut short at {} bytes; save or copy it again", self.len);
+            fail!(
+                Corrupt,
+                "the file is cut short at {} bytes; save or copy it again",
+                self.len
+            );
         }
         Ok(())
     }
 
     fn read_at(&mut self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.check(offset, out.len() as u64)?;
-        self.file.seek(SeekFrom::Start(offset)).and_then(|_| self.file.read_exact(out)).map_err(unreadable)
+        self.file
+            .seek(SeekFrom::Start(offset))
+            .and_then(|_| self.file.read_exact(out))
+            .map_err(unreadable)
     }
 
     fn bytes(&mut self, offset: u64, count: u64) -> Result<Vec<u8>> {
@@ -262,7 +313,10 @@ impl<R: Read + Seek> Input<R> {
 
 pub(super) fn allocate(bytes: u64) -> Result<Vec<u8>> {
     if bytes > MAX_CHUNK_BYTES {
-        fail!(Unsupported, "it needs {bytes} bytes decoded at once; save it uncompressed, or in strips or tiles");
+        fail!(
+            Unsupported,
+            "it needs {bytes} bytes decoded at once; save it uncompressed, or in strips or tiles"
+        );
     }
     Ok(vec![0; bytes as usize])
 }
@@ -272,7 +326,10 @@ fn unreadable(cause: io::Error) -> Error {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    error!(Corrupt, "the file is damaged ({cause}); save or copy it again")
+    error!(
+        Corrupt,
+        "the file is damaged ({cause}); save or copy it again"
+    )
 }
 
 /// Unpacks samples of `bits` each, most significant bit first, into little-endian ones of `size` bytes.
@@ -292,9 +349,14 @@ fn unpack_bits(packed: &[u8], bits: usize, size: usize, out: &mut [u8]) {
 pub(crate) fn fuzz(data: &[u8]) {
     use FileKind::*;
     for kind in [Tiff, Png, Jpeg, Bmp, Mrc, Npy] {
-        let Ok(mut decoder) = Decoder::open(kind, io::Cursor::new(data)) else { continue };
+        let Ok(mut decoder) = Decoder::open(kind, io::Cursor::new(data)) else {
+            continue;
+        };
         if decoder.header.bytes() < Some(PIECE_BYTES) {
-            let _ = decoder.read_plane(decoder.plane_count() - 1, &mut vec![0; decoder.plane_bytes() as usize]);
+            let _ = decoder.read_plane(
+                decoder.plane_count() - 1,
+                &mut vec![0; decoder.plane_bytes() as usize],
+            );
             let _ = decoder.stream(&mut |_| Ok(()));
         }
     }

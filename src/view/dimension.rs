@@ -23,7 +23,11 @@ pub(super) struct Dimension {
 /// The whole number that `count` is meant to be, allowing for voxel sizes that were once float32.
 pub(super) fn snap(count: f64) -> f64 {
     let whole = count.round();
-    if (count - whole).abs() <= (1e-6 + 2e-7 * count.abs()).min(0.02) { whole } else { count }
+    if (count - whole).abs() <= (1e-6 + 2e-7 * count.abs()).min(0.02) {
+        whole
+    } else {
+        count
+    }
 }
 
 pub(super) fn width_for(len: u64) -> usize {
@@ -32,13 +36,29 @@ pub(super) fn width_for(len: u64) -> usize {
 
 /// The scale of the elements that are `step` apart from position `first` on.
 pub(super) fn stepped(scale: &Scale, first: f64, step: f64) -> Scale {
-    Scale { centre: scale.centre + first * scale.step, step: scale.step * step, ..scale.clone() }
+    Scale {
+        centre: scale.centre + first * scale.step,
+        step: scale.step * step,
+        ..scale.clone()
+    }
 }
 
 impl Dimension {
     pub(super) fn new(axis: Axis, len: u64) -> Self {
-        let stored = Scale { step: 1.0, centre: axis.voxel_offset as f64 + 0.5, unit: None, from_corner: true };
-        Self { axis, stored, zero: 0, width: width_for(len), tile: None, halo: None }
+        let stored = Scale {
+            step: 1.0,
+            centre: axis.voxel_offset as f64 + 0.5,
+            unit: None,
+            from_corner: true,
+        };
+        Self {
+            axis,
+            stored,
+            zero: 0,
+            width: width_for(len),
+            tile: None,
+            halo: None,
+        }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -54,21 +74,31 @@ impl Dimension {
         let first = span.start as f64 - padding as f64 * span.step as f64;
         Axis {
             name: self.axis.name.clone(),
-            scale: self.axis.scale.as_ref().map(|scale| stepped(scale, first, span.step as f64)),
+            scale: self
+                .axis
+                .scale
+                .as_ref()
+                .map(|scale| stepped(scale, first, span.step as f64)),
             voxel_offset: stepped(&self.stored, first, 1.0).centre.floor() as i64,
         }
     }
 
     /// What names call element `index` of `span`.
     pub(super) fn number(&self, span: Span, index: u64) -> u64 {
-        if span.step > 0 { span.at(index) - self.zero } else { index }
+        if span.step > 0 {
+            span.at(index) - self.zero
+        } else {
+            index
+        }
     }
 
     /// The inverse of [`Self::number`].
     pub(super) fn index(&self, span: Span, number: u64) -> Option<u64> {
         let index = if span.step > 0 {
             let distance = number.checked_add(self.zero)?.checked_sub(span.start)?;
-            distance.is_multiple_of(span.step as u64).then_some(distance / span.step as u64)?
+            distance
+                .is_multiple_of(span.step as u64)
+                .then_some(distance / span.step as u64)?
         } else {
             number
         };
@@ -78,10 +108,17 @@ impl Dimension {
     /// The scale of `span` in which `amount` is given, and the amount in that scale's unit.
     fn measure(&self, span: Span, amount: Amount) -> Result<(Scale, f64)> {
         let (scale, value) = match amount {
-            Amount::Voxels(_) => fail!(Invalid, "only one end of the range has a unit; give it on both"),
+            Amount::Voxels(_) => fail!(
+                Invalid,
+                "only one end of the range has a unit; give it on both"
+            ),
             Amount::Stored(value) => (&self.stored, value as f64),
             Amount::World(Length(value, unit)) => {
-                let calibrated = self.axis.scale.as_ref().and_then(|scale| Some((scale, scale.length_unit()?)));
+                let calibrated = self
+                    .axis
+                    .scale
+                    .as_ref()
+                    .and_then(|scale| Some((scale, scale.length_unit()?)));
                 let (scale, own) = calibrated.ok_or_else(|| {
                     let name = self.name();
                     error!(Invalid, "axis {name} has no voxel size with a unit; declare one first, as in spacing_8nm")
@@ -105,24 +142,44 @@ impl Dimension {
     pub(super) fn holding(&self, span: Span, at: Amount) -> Result<u64> {
         let (scale, value) = self.measure(span, at)?;
         // A stored coordinate names a voxel by its low corner.
-        let value = if matches!(at, Amount::Stored(_)) { value + 0.5 } else { value };
+        let value = if matches!(at, Amount::Stored(_)) {
+            value + 0.5
+        } else {
+            value
+        };
         let index = snap((value - scale.centre) / scale.step + 0.5).floor();
         if !(0.0..span.len as f64).contains(&index) {
-            fail!(Invalid, "this coordinate lies outside axis {}; see origin in .info.json", self.name());
+            fail!(
+                Invalid,
+                "this coordinate lies outside axis {}; see origin in .info.json",
+                self.name()
+            );
         }
         Ok(index as u64)
     }
 
     /// The elements of `span` whose centres lie in `low..high`.
-    pub(super) fn between(&self, span: Span, low: Option<Amount>, high: Option<Amount>) -> Result<Range<u64>> {
+    pub(super) fn between(
+        &self,
+        span: Span,
+        low: Option<Amount>,
+        high: Option<Amount>,
+    ) -> Result<Range<u64>> {
         let mut range = 0..span.len;
         for (end, is_low) in [(low, true), (high, false)] {
             let Some(end) = end else { continue };
             let (scale, value) = self.measure(span, end)?;
             let index = snap((value - scale.centre) / scale.step);
-            let edge = if scale.step > 0.0 { index.ceil() } else { index.floor() + 1.0 };
-            *(if is_low == (scale.step > 0.0) { &mut range.start } else { &mut range.end }) =
-                (edge as u64).min(span.len);
+            let edge = if scale.step > 0.0 {
+                index.ceil()
+            } else {
+                index.floor() + 1.0
+            };
+            *(if is_low == (scale.step > 0.0) {
+                &mut range.start
+            } else {
+                &mut range.end
+            }) = (edge as u64).min(span.len);
         }
         Ok(range)
     }

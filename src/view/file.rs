@@ -49,8 +49,10 @@ impl VoxelFile {
         }
         // One interpolated slice lies between two stored ones, so a dropped axis may come back.
         let shown = source.axes().iter().flatten().copied();
-        let dropped = (0..source.spans().len()).filter(|&axis| !source.axes().contains(&Some(axis)));
-        Selection::of_lattice(&source.lattice()).transpose(&dropped.chain(shown).collect::<Vec<_>>())
+        let dropped =
+            (0..source.spans().len()).filter(|&axis| !source.axes().contains(&Some(axis)));
+        Selection::of_lattice(&source.lattice())
+            .transpose(&dropped.chain(shown).collect::<Vec<_>>())
     }
 
     /// The dataset's voxels that a write may change.
@@ -73,9 +75,16 @@ impl VoxelFile {
         if let Some(reason) = self.values.read_only_reason() {
             fail!(ReadOnly, "{reason}");
         } else if !layout.accepts_saves() {
-            fail!(ReadOnly, ".{} files are read-only; save as .raw, .npy, .tif or .mrc", layout.extension());
+            fail!(
+                ReadOnly,
+                ".{} files are read-only; save as .raw, .npy, .tif or .mrc",
+                layout.extension()
+            );
         } else if self.would_leave_seams {
-            fail!(ReadOnly, "filtering tiles with a halo in place would leave seams; save them under out");
+            fail!(
+                ReadOnly,
+                "filtering tiles with a halo in place would leave seams; save them under out"
+            );
         }
         Ok(())
     }
@@ -87,7 +96,9 @@ impl VoxelFile {
     /// What a box within `filled` shows.
     fn select(&self, region: &Region) -> Selection {
         let ends = region.start.iter().zip(&region.end).zip(&self.filled.start);
-        self.selection.crop(&Region::from_ranges(ends.map(|((start, end), padding)| start - padding..end - padding)))
+        self.selection.crop(&Region::from_ranges(
+            ends.map(|((start, end), padding)| start - padding..end - padding),
+        ))
     }
 
     fn place(&self, region: &Region) -> Placement {
@@ -103,7 +114,8 @@ impl VoxelFile {
     /// Reads any bytes within [`Self::len`].
     pub(crate) fn read(&self, offset: u64, out: &mut [u8], voxels: &dyn Voxels) -> Result<()> {
         let (first, size) = (self.container.voxel_range().start, self.item_size());
-        let (header, mut out) = out.split_at_mut(first.saturating_sub(offset).min(out.len() as u64) as usize);
+        let (header, mut out) =
+            out.split_at_mut(first.saturating_sub(offset).min(out.len() as u64) as usize);
         if !header.is_empty() {
             self.container.read_header(offset, header);
         }
@@ -111,7 +123,11 @@ impl VoxelFile {
         while !out.is_empty() {
             let (skipped, whole) = ((at % size) as usize, out.len() as u64 / size);
             let len = if skipped == 0 && whole > 0 {
-                let len = (if self.values.is_plain() { whole } else { whole.min(PIECE) } * size) as usize;
+                let len = (if self.values.is_plain() {
+                    whole
+                } else {
+                    whole.min(PIECE)
+                } * size) as usize;
                 self.read_voxels(at / size, &mut out[..len], voxels)?;
                 len
             } else {
@@ -152,11 +168,19 @@ impl VoxelFile {
     /// they stand. Both count bytes from the file's first voxel, in whole voxels.
     pub(crate) fn extents(&self, range: Range<u64>) -> Option<Vec<(Selection, u64)>> {
         let (size, whole) = (self.item_size(), Region::whole(&self.shape));
-        if !self.values.is_plain() || self.core != whole || (self.container.big_endian() && size > 1) {
+        if !self.values.is_plain()
+            || self.core != whole
+            || (self.container.big_endian() && size > 1)
+        {
             return None;
         }
         let regions = flat_range_to_regions(&self.shape, range.start / size..range.end / size);
-        Some(regions.iter().map(|region| (self.select(region), whole.number_of(&region.start) * size)).collect())
+        Some(
+            regions
+                .iter()
+                .map(|region| (self.select(region), whole.number_of(&region.start) * size))
+                .collect(),
+        )
     }
 
     /// Turns the `bytes` of `range`, counted as in [`Self::extents`], into the dataset's voxels.
@@ -176,16 +200,22 @@ impl VoxelFile {
             *product = product.saturating_mul(*len);
             Some(*product)
         });
-        let unit = products.filter(|product| (1..=PIECE).contains(product)).last().unwrap_or(1);
+        let unit = products
+            .filter(|product| (1..=PIECE).contains(product))
+            .last()
+            .unwrap_or(1);
         let piece = PIECE / unit * unit;
         for first in (range.start / size..end).step_by(piece as usize) {
             for region in flat_range_to_regions(&self.shape, first..end.min(first + piece)) {
                 let mut shown = vec![0; (region.count() * size) as usize];
                 bytes.read_exact(&mut shown).at("the saved file")?;
-                let Some(kept) = region.intersect(&self.core) else { continue };
+                let Some(kept) = region.intersect(&self.core) else {
+                    continue;
+                };
                 if kept != region {
                     let mut inner = vec![0; (kept.count() * size) as usize];
-                    self.place(&region).copy(&shown, &self.place(&kept), &mut inner);
+                    self.place(&region)
+                        .copy(&shown, &self.place(&kept), &mut inner);
                     shown = inner;
                 }
                 self.swap_if_big_endian(&mut shown);

@@ -24,7 +24,13 @@ impl Voxels for Bounded {
 /// Walks `data` as a path below a small dataset, and uses whatever it names.
 pub(crate) fn fuzz(data: &[u8]) {
     let ragged = data.len().is_multiple_of(4).then_some(1);
-    let mut view = View::new(&SHAPE, &Axis::defaults(SHAPE.len()), Dtype::U16, &[7, 0], ragged);
+    let mut view = View::new(
+        &SHAPE,
+        &Axis::defaults(SHAPE.len()),
+        Dtype::U16,
+        &[7, 0],
+        ragged,
+    );
     for name in String::from_utf8_lossy(data).split('/') {
         match view.lookup(name, &Bounded) {
             Ok(Some(Entry::Folder(inner))) => view = inner,
@@ -44,7 +50,11 @@ pub(crate) fn fuzz(data: &[u8]) {
             Ok(Some(entry)) => assert_eq!(is_folder, matches!(entry, Entry::Folder(_))),
             Ok(None) => panic!("{name} is listed and unknown"),
             // A tile with halos on both sides may be too large for a layout that holds the first.
-            Err(error) => assert_eq!(error.kind(), crate::error::Kind::Unsupported, "{name}: {error}"),
+            Err(error) => assert_eq!(
+                error.kind(),
+                crate::error::Kind::Unsupported,
+                "{name}: {error}"
+            ),
         }
     }
 }
@@ -60,7 +70,8 @@ fn use_file(file: &VoxelFile) {
     for offset in [voxels.start.saturating_sub(3), voxels.end - len] {
         assert!(file.read(offset, &mut bytes, &Bounded).is_ok());
     }
-    let store = &mut |selection: Selection, stored: &[u8]| Bounded.read(&selection, &mut stored.to_vec());
+    let store =
+        &mut |selection: Selection, stored: &[u8]| Bounded.read(&selection, &mut stored.to_vec());
     drop(file.convert(0..len, &mut &bytes[..], &Bounded, store));
 }
 
@@ -70,16 +81,36 @@ fn mutated_paths_stay_within_the_dataset() {
         [...,None,::-2] [1,:,-1] [None] axes_tzyxc axes_zyx spacing_8nm spacing_8nm spacing_1umx2umx3um as_uint8 \
         as_float32 range_1..90 voxel_3nm voxel_19nm tiles_4 tiles_1x5x20nm halo_2 halo_0x3x9 volume.tif t0001_c0002_z0003.raw";
     let terms: Vec<_> = terms.split(' ').collect();
-    let splices = ["0", "-", "..", "9223372036854775807", "99999", "0.0000", "e300", "_", "é", "x", "by"];
+    let splices = [
+        "0",
+        "-",
+        "..",
+        "9223372036854775807",
+        "99999",
+        "0.0000",
+        "e300",
+        "_",
+        "é",
+        "x",
+        "by",
+    ];
     let mut state = 1u64;
     let mut below = |count: usize| {
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        state = state
+            .wrapping_mul(6364136223846793005)
+            .wrapping_add(1442695040888963407);
         (state >> 33) as usize % count
     };
     for _ in 0..3000 {
-        let mut path = (0..=below(9)).map(|_| terms[below(terms.len())]).collect::<Vec<_>>().join("/").into_bytes();
+        let mut path = (0..=below(9))
+            .map(|_| terms[below(terms.len())])
+            .collect::<Vec<_>>()
+            .join("/")
+            .into_bytes();
         for _ in 0..below(4) {
-            let digits: Vec<_> = (0..path.len()).filter(|&at| at == 0 || path[at].is_ascii_digit()).collect();
+            let digits: Vec<_> = (0..path.len())
+                .filter(|&at| at == 0 || path[at].is_ascii_digit())
+                .collect();
             let at = digits[below(digits.len())];
             path.splice(at..at, splices[below(splices.len())].bytes());
         }

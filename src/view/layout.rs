@@ -35,8 +35,16 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    pub(crate) const ALL: [Self; 8] =
-        [Self::Raw, Self::Npy, Self::Tif, Self::ImageJTif, Self::Mrc, Self::Nrrd, Self::Mha, Self::Nii];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Raw,
+        Self::Npy,
+        Self::Tif,
+        Self::ImageJTif,
+        Self::Mrc,
+        Self::Nrrd,
+        Self::Mha,
+        Self::Nii,
+    ];
 
     /// What follows the first dot of a file's name.
     pub(crate) const fn extension(self) -> &'static str {
@@ -53,7 +61,9 @@ impl Layout {
     }
 
     pub(crate) fn from_extension(extension: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|layout| layout.extension() == extension)
+        Self::ALL
+            .into_iter()
+            .find(|layout| layout.extension() == extension)
     }
 
     pub(crate) const fn accepts_saves(self) -> bool {
@@ -93,23 +103,44 @@ impl Roles {
         let samples = frames.pop_if(|_| image.rgb);
         let (columns, rows) = (frames.pop(), frames.pop());
         let mut take = |wanted: fn(&str) -> bool| {
-            let found = frames.iter().rposition(|&axis| wanted(&image.axes[axis].name))?;
+            let found = frames
+                .iter()
+                .rposition(|&axis| wanted(&image.axes[axis].name))?;
             Some(frames.remove(found))
         };
         let channel = take(|name| matches!(name, "c" | "channel"));
-        let depth = take(|name| matches!(name, "x" | "y" | "z")).or_else(|| take(|name| !is_time(name)));
-        Self { frames, channel, depth, rows, columns, samples }
+        let depth =
+            take(|name| matches!(name, "x" | "y" | "z")).or_else(|| take(|name| !is_time(name)));
+        Self {
+            frames,
+            channel,
+            depth,
+            rows,
+            columns,
+            samples,
+        }
     }
 
     fn order(&self, layout: Layout) -> Vec<usize> {
-        let Self { channel, depth, rows, columns, samples, .. } = *self;
+        let Self {
+            channel,
+            depth,
+            rows,
+            columns,
+            samples,
+            ..
+        } = *self;
         let (before, after) = match layout {
             Layout::Tif | Layout::ImageJTif => (None, [depth, channel, rows, columns, samples]),
             Layout::Mha => (None, [depth, rows, columns, channel, samples]),
             Layout::Nii => (channel, [None, depth, rows, columns, samples]),
             _ => (None, [channel, depth, rows, columns, samples]),
         };
-        before.into_iter().chain(self.frames.iter().copied()).chain(after.into_iter().flatten()).collect()
+        before
+            .into_iter()
+            .chain(self.frames.iter().copied())
+            .chain(after.into_iter().flatten())
+            .collect()
     }
 }
 
@@ -139,7 +170,11 @@ impl Contents {
     }
 
     fn frame_count(&self) -> u64 {
-        self.roles.frames.iter().map(|&axis| self.image.shape[axis]).product()
+        self.roles
+            .frames
+            .iter()
+            .map(|&axis| self.image.shape[axis])
+            .product()
     }
 
     /// How many images of rows and columns the file holds.
@@ -150,7 +185,12 @@ impl Contents {
     /// Fastest first.
     fn axes_but_channels(&self) -> Vec<usize> {
         let channels = [self.roles.channel, self.roles.samples];
-        self.order.iter().rev().copied().filter(|&axis| !channels.contains(&Some(axis))).collect()
+        self.order
+            .iter()
+            .rev()
+            .copied()
+            .filter(|&axis| !channels.contains(&Some(axis)))
+            .collect()
     }
 
     fn refuse_dtype<T>(&self, format: &str) -> Result<T> {
@@ -159,7 +199,11 @@ impl Contents {
             'f' => "add as_float32 to the view, or use .npy",
             _ => "add as_uint16 or as_float32 to the view, or use .npy",
         };
-        fail!(Unsupported, "{format} cannot hold {}; {way_out}", self.dtype)
+        fail!(
+            Unsupported,
+            "{format} cannot hold {}; {way_out}",
+            self.dtype
+        )
     }
 
     fn check_length(&self, format: &str, length: u64, at_most: u64) -> Result<()> {
@@ -177,7 +221,10 @@ impl Contents {
         match self.layout {
             Layout::Raw => return Ok(0),
             Layout::Npy => return Ok(npy::header(self).len() as u64),
-            _ if self.voxel_bytes == 0 => fail!(Unsupported, "the view is empty, which only .raw and .npy can hold"),
+            _ if self.voxel_bytes == 0 => fail!(
+                Unsupported,
+                "the view is empty, which only .raw and .npy can hold"
+            ),
             Layout::Tif | Layout::ImageJTif => return tiff::measure(self),
             Layout::Mrc => mrc::check(self)?,
             Layout::Nrrd => nrrd::check(self)?,
@@ -204,10 +251,28 @@ impl Container {
             (_, Dtype::Bool) => Dtype::U8,
             (_, dtype) => dtype,
         };
-        let too_large = || error!(Unsupported, "the file would be larger than a file can be; crop the view");
-        let voxel_bytes = image.shape.iter().try_fold(dtype.size() as u64, |bytes, &length| bytes.checked_mul(length));
+        let too_large = || {
+            error!(
+                Unsupported,
+                "the file would be larger than a file can be; crop the view"
+            )
+        };
+        let voxel_bytes = image
+            .shape
+            .iter()
+            .try_fold(dtype.size() as u64, |bytes, &length| {
+                bytes.checked_mul(length)
+            });
         let voxel_bytes = voxel_bytes.ok_or_else(too_large)?;
-        let mut contents = Contents { layout, image, roles, order, dtype, voxel_bytes, header_bytes: 0 };
+        let mut contents = Contents {
+            layout,
+            image,
+            roles,
+            order,
+            dtype,
+            voxel_bytes,
+            header_bytes: 0,
+        };
         contents.header_bytes = contents.measure_header()?;
         if contents.header_bytes.saturating_add(voxel_bytes) > MAX_FILE_BYTES {
             return Err(too_large());
@@ -264,8 +329,17 @@ fn copy_overlap(source: &[u8], source_start: u64, out: &mut [u8], out_start: u64
 }
 
 /// Sets consecutive fields of a binary header.
-fn put<const N: usize>(header: &mut [u8], offset: usize, fields: impl IntoIterator<Item = [u8; N]>) {
-    header[offset..].as_chunks_mut().0.iter_mut().zip(fields).for_each(|(place, field)| *place = field);
+fn put<const N: usize>(
+    header: &mut [u8],
+    offset: usize,
+    fields: impl IntoIterator<Item = [u8; N]>,
+) {
+    header[offset..]
+        .as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(fields)
+        .for_each(|(place, field)| *place = field);
 }
 
 /// A text header of the padded size: `fields`, then blank lines that begin with `lead`, then `end`.
@@ -283,5 +357,9 @@ fn padded_text(fields: String, lead: u8, end: &str) -> Vec<u8> {
 }
 
 fn spaced<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(" ")
 }

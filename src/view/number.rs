@@ -22,11 +22,20 @@ macro_rules! with_integer {
 }
 
 fn load<const N: usize, T>(bytes: &[u8], number: impl Fn([u8; N]) -> T) -> Vec<T> {
-    bytes.as_chunks().0.iter().map(|voxel| number(*voxel)).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|voxel| number(*voxel))
+        .collect()
 }
 
 fn store<const N: usize, T: Copy>(numbers: &[T], out: &mut [u8], voxel: impl Fn(T) -> [u8; N]) {
-    out.as_chunks_mut().0.iter_mut().zip(numbers).for_each(|(out, number)| *out = voxel(*number));
+    out.as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(numbers)
+        .for_each(|(out, number)| *out = voxel(*number));
 }
 
 /// The least and greatest value of an integer type.
@@ -48,11 +57,21 @@ pub(crate) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f64> {
 
 /// Rounds halves to even and saturates. As an integer, NaN is 0.
 pub(super) fn from_floats(dtype: Dtype, numbers: &[f64], out: &mut [u8]) {
-    let within = |number: f64, most: f64| if number.is_finite() { number.clamp(-most, most) } else { number };
+    let within = |number: f64, most: f64| {
+        if number.is_finite() {
+            number.clamp(-most, most)
+        } else {
+            number
+        }
+    };
     match dtype {
         Dtype::Bool => store(numbers, out, |number| [u8::from(number > 0.5)]),
-        Dtype::F16 => store(numbers, out, |number| f16::from_f64(within(number, f16::MAX.into())).to_le_bytes()),
-        Dtype::F32 | Dtype::C64 => store(numbers, out, |number| (within(number, f32::MAX.into()) as f32).to_le_bytes()),
+        Dtype::F16 => store(numbers, out, |number| {
+            f16::from_f64(within(number, f16::MAX.into())).to_le_bytes()
+        }),
+        Dtype::F32 | Dtype::C64 => store(numbers, out, |number| {
+            (within(number, f32::MAX.into()) as f32).to_le_bytes()
+        }),
         _ => with_integer!(
             dtype,
             T => store(numbers, out, |number| (number.round_ties_even() as T).to_le_bytes()),
@@ -72,13 +91,24 @@ pub(crate) struct Conversion {
 impl Conversion {
     pub(crate) fn new(from: Dtype, to: Dtype) -> Result<Self> {
         if (from.kind() == 'c') != (to.kind() == 'c') {
-            fail!(Unsupported, "{from} cannot be shown as {to}; complex voxels convert only to complex types");
+            fail!(
+                Unsupported,
+                "{from} cannot be shown as {to}; complex voxels convert only to complex types"
+            );
         }
-        Ok(Self { from, to, range: None })
+        Ok(Self {
+            from,
+            to,
+            range: None,
+        })
     }
 
     pub(super) fn reversed(self) -> Self {
-        Self { from: self.to, to: self.from, range: None }
+        Self {
+            from: self.to,
+            to: self.from,
+            range: None,
+        }
     }
 
     /// Whether every value is sure to survive.
@@ -90,8 +120,13 @@ impl Conversion {
     }
 
     pub(crate) fn run(self, voxels: &[u8], out: &mut [u8]) {
-        for (voxels, out) in voxels.chunks(BLOCK * self.from.size()).zip(out.chunks_mut(BLOCK * self.to.size())) {
-            if let (None, Some(_), Some((low, high))) = (self.range, limits(self.from), limits(self.to)) {
+        for (voxels, out) in voxels
+            .chunks(BLOCK * self.from.size())
+            .zip(out.chunks_mut(BLOCK * self.to.size()))
+        {
+            if let (None, Some(_), Some((low, high))) =
+                (self.range, limits(self.from), limits(self.to))
+            {
                 // Labels have more digits than a float holds.
                 let numbers = with_integer!(self.from, T => load(voxels, |voxel| i128::from(T::from_le_bytes(voxel))), Vec::new());
                 with_integer!(self.to, T => store(&numbers, out, |number| (number.clamp(low, high) as T).to_le_bytes()), ());
@@ -99,9 +134,11 @@ impl Conversion {
             }
             let mut numbers = to_floats(self.from, voxels);
             if let Some((first, last)) = self.range {
-                let (low, high) = limits(self.to).map_or((0.0, 1.0), |(low, high)| (low as f64, high as f64));
+                let (low, high) =
+                    limits(self.to).map_or((0.0, 1.0), |(low, high)| (low as f64, high as f64));
                 for number in &mut numbers {
-                    *number = ((*number - first) / (last - first)).clamp(0.0, 1.0) * (high - low) + low;
+                    *number =
+                        ((*number - first) / (last - first)).clamp(0.0, 1.0) * (high - low) + low;
                 }
             }
             from_floats(self.to, &numbers, out);
@@ -118,8 +155,15 @@ impl Conversion {
         }
         let floats = |voxel| to_floats(self.from, voxel);
         // Zero and NaN each have several spellings.
-        let alike = |a, b| floats(a).into_iter().zip(floats(b)).all(|(a, b)| a == b || (a.is_nan() && b.is_nan()));
-        let mut pairs = voxels.chunks(self.from.size()).zip(back.chunks(self.from.size()));
+        let alike = |a, b| {
+            floats(a)
+                .into_iter()
+                .zip(floats(b))
+                .all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
+        };
+        let mut pairs = voxels
+            .chunks(self.from.size())
+            .zip(back.chunks(self.from.size()));
         match pairs.find(|(a, b)| a != b && (limits(self.from).is_some() || !alike(a, b))) {
             Some((voxel, _)) => Err(
                 with_integer!(self.from, T => load(voxel, T::from_le_bytes)[0].to_string(), floats(voxel)[0].to_string()),

@@ -36,13 +36,20 @@ impl Stretch {
     pub(super) fn new(view: Span, source_len: u64, ratio: f64) -> Option<Self> {
         let ratio = if ratio > 0.5 { snap(ratio) } else { ratio };
         let (old, before) = view.continued(source_len);
-        let counts = [before, view.len, old.len - before - view.len].map(|len| snap(len as f64 / ratio).floor());
-        (ratio > 0.0 && counts[1] >= 1.0 && counts.iter().sum::<f64>() < (1u64 << 52) as f64).then(|| Self {
-            old,
-            old_view: Span { start: before, step: 1, len: view.len },
-            ratio,
-            counts: counts.map(|count| count as u64),
-        })
+        let counts = [before, view.len, old.len - before - view.len]
+            .map(|len| snap(len as f64 / ratio).floor());
+        (ratio > 0.0 && counts[1] >= 1.0 && counts.iter().sum::<f64>() < (1u64 << 52) as f64).then(
+            || Self {
+                old,
+                old_view: Span {
+                    start: before,
+                    step: 1,
+                    len: view.len,
+                },
+                ratio,
+                counts: counts.map(|count| count as u64),
+            },
+        )
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -50,13 +57,20 @@ impl Stretch {
     }
 
     pub(super) fn view(&self) -> Span {
-        Span { start: self.counts[0], step: 1, len: self.counts[1] }
+        Span {
+            start: self.counts[0],
+            step: 1,
+            len: self.counts[1],
+        }
     }
 
     /// The centre of new voxel 0 and the step to the next, in the old source's positions.
     pub(super) fn grid(&self) -> (f64, f64) {
         let first = self.old_view.start as f64 + self.centre(0) - 0.5;
-        (self.old.start as f64 + first * self.old.step as f64, self.ratio * self.old.step as f64)
+        (
+            self.old.start as f64 + first * self.old.step as f64,
+            self.ratio * self.old.step as f64,
+        )
     }
 
     /// In old voxels from the view's low edge.
@@ -67,31 +81,63 @@ impl Stretch {
     fn tap(&self, position: u64, linear: bool) -> Tap {
         let centre = self.centre(position);
         // A centre that lies on a boundary belongs to the upper voxel, whatever rounding did to it.
-        let at = if linear { centre - 0.5 } else { (centre + 1e-9).floor() };
+        let at = if linear {
+            centre - 0.5
+        } else {
+            (centre + 1e-9).floor()
+        };
         let is_inside = (self.counts[0]..self.counts[0] + self.counts[1]).contains(&position);
-        let allowed = if is_inside { self.old_view } else { Span::whole(self.old.len) };
+        let allowed = if is_inside {
+            self.old_view
+        } else {
+            Span::whole(self.old.len)
+        };
         let last = allowed.at(allowed.len - 1);
         let at = (at + self.old_view.start as f64).clamp(allowed.start as f64, last as f64);
-        Tap { low: (at as u64).min(last), high: (at.ceil() as u64).min(last), weight: at.fract() }
+        Tap {
+            low: (at as u64).min(last),
+            high: (at.ceil() as u64).min(last),
+            weight: at.fract(),
+        }
     }
 
     /// The elements of `old` that `run` is made from.
     fn needs(&self, run: Run, linear: bool) -> Span {
         let (first, last) = (self.tap(run.start, linear), self.tap(run.end() - 1, linear));
         let stride = self.ratio * run.step as f64;
-        if !linear && self.ratio.fract() == 0.0 && (last.low - first.low) as f64 == stride * (run.len - 1) as f64 {
-            return Span { start: first.low, step: stride as i64, len: run.len };
+        if !linear
+            && self.ratio.fract() == 0.0
+            && (last.low - first.low) as f64 == stride * (run.len - 1) as f64
+        {
+            return Span {
+                start: first.low,
+                step: stride as i64,
+                len: run.len,
+            };
         }
-        Span { start: first.low, step: 1, len: last.high - first.low + 1 }
+        Span {
+            start: first.low,
+            step: 1,
+            len: last.high - first.low + 1,
+        }
     }
 }
 
 /// The old voxels that `selection` is made from, with its order of axes.
-pub(super) fn hull(stretches: &[Option<Stretch>], linear: bool, selection: &Selection) -> Selection {
+pub(super) fn hull(
+    stretches: &[Option<Stretch>],
+    linear: bool,
+    selection: &Selection,
+) -> Selection {
     let mut old = selection.clone();
     for (axis, stretch) in stretches.iter().enumerate() {
         if let Some(stretch) = stretch {
-            old.set_span(axis, stretch.old.compose(stretch.needs(selection.spans()[axis].ascending(), linear)));
+            old.set_span(
+                axis,
+                stretch
+                    .old
+                    .compose(stretch.needs(selection.spans()[axis].ascending(), linear)),
+            );
         }
     }
     old
@@ -110,8 +156,11 @@ impl Resampler<'_> {
     pub(super) fn fill(&self, part: &Placement, out: &mut [u8]) -> Result<()> {
         let new = Selection::of_lattice(part.lattice());
         let old = hull(self.stretches, self.linear, &new);
-        let peak =
-            old.shape().iter().zip(new.shape()).fold(1u64, |peak, (old, new)| peak.saturating_mul(new.max(*old)));
+        let peak = old
+            .shape()
+            .iter()
+            .zip(new.shape())
+            .fold(1u64, |peak, (old, new)| peak.saturating_mul(new.max(*old)));
         let is_sparse = old.count() / MAX_OLD_PER_NEW > new.count().max(4);
         if let Some(halves) = part.halves().filter(|_| peak > MAX_OLD_VOXELS || is_sparse) {
             return halves.iter().try_for_each(|half| self.fill(half, out));
@@ -121,15 +170,30 @@ impl Resampler<'_> {
         (self.read_old)(&old, &mut voxels)?;
         if self.linear {
             let blend = |low: f64, high: f64, weight: f64| {
-                if weight == 0.0 { low } else { low * (1.0 - weight) + high * weight }
+                if weight == 0.0 {
+                    low
+                } else {
+                    low * (1.0 - weight) + high * weight
+                }
             };
-            let numbers = self.gather(to_floats(self.dtype, &voxels), &old, part, |tap, low, high, out| {
-                out.extend(low.iter().zip(high).map(|(low, high)| blend(*low, *high, tap.weight)));
-            });
+            let numbers = self.gather(
+                to_floats(self.dtype, &voxels),
+                &old,
+                part,
+                |tap, low, high, out| {
+                    out.extend(
+                        low.iter()
+                            .zip(high)
+                            .map(|(low, high)| blend(*low, *high, tap.weight)),
+                    );
+                },
+            );
             voxels.resize(new.count() as usize * size, 0);
             from_floats(self.dtype, &numbers, &mut voxels);
         } else {
-            voxels = self.gather(voxels, &old, part, |_, low, _, out| out.extend_from_slice(low));
+            voxels = self.gather(voxels, &old, part, |_, low, _, out| {
+                out.extend_from_slice(low)
+            });
         }
         Placement::dense(&new, size).copy(&voxels, part, out);
         Ok(())
@@ -150,12 +214,20 @@ impl Resampler<'_> {
             let Some(stretch) = stretch else { continue };
             let needs = stretch.needs(*run, self.linear);
             let offset = |index: u64| ((index - needs.start) / needs.step as u64) as usize * inner;
-            let taps = (0..run.len).map(|number| stretch.tap(run.start + number * run.step, self.linear));
-            let taps: Vec<_> = taps.map(|tap| (tap, offset(tap.low), offset(tap.high))).collect();
+            let taps =
+                (0..run.len).map(|number| stretch.tap(run.start + number * run.step, self.linear));
+            let taps: Vec<_> = taps
+                .map(|tap| (tap, offset(tap.low), offset(tap.high)))
+                .collect();
             let mut mixed = Vec::with_capacity(items.len() / old.len as usize * taps.len());
             for block in items.chunks(block) {
                 for &(tap, low, high) in &taps {
-                    mix(tap, &block[low..low + inner], &block[high..high + inner], &mut mixed);
+                    mix(
+                        tap,
+                        &block[low..low + inner],
+                        &block[high..high + inner],
+                        &mut mixed,
+                    );
                 }
             }
             items = mixed;

@@ -13,8 +13,13 @@ const ALIKE: f64 = 0.6;
 const LONGEST_WORD: usize = 24;
 
 /// The candidate of the highest likeness, and of several the first.
-fn best<T: Copy>(candidates: impl Iterator<Item = T>, likeness: impl Fn(T) -> f64) -> Option<(T, f64)> {
-    candidates.map(|each| (each, likeness(each))).reduce(|best, next| if next.1 > best.1 { next } else { best })
+fn best<T: Copy>(
+    candidates: impl Iterator<Item = T>,
+    likeness: impl Fn(T) -> f64,
+) -> Option<(T, f64)> {
+    candidates
+        .map(|each| (each, likeness(each)))
+        .reduce(|best, next| if next.1 > best.1 { next } else { best })
 }
 
 fn likeness(a: &str, b: &str) -> f64 {
@@ -27,7 +32,9 @@ fn likeness(a: &str, b: &str) -> f64 {
 }
 
 fn first_word(text: &str) -> &str {
-    text.split(|letter: char| !letter.is_alphabetic()).next().unwrap_or_default()
+    text.split(|letter: char| !letter.is_alphabetic())
+        .next()
+        .unwrap_or_default()
 }
 
 /// The example whose keyword is spelt most like that of `text`, and their likeness.
@@ -43,9 +50,15 @@ fn nearest_example(text: &str) -> (&'static str, f64) {
 pub(super) fn nearest_term(text: &str) -> String {
     let (example, score) = nearest_example(text);
     let type_name = text.rsplit('_').next().unwrap_or_default();
-    match best(Dtype::ALL.map(Dtype::name).into_iter(), |name| likeness(type_name, name)) {
+    match best(Dtype::ALL.map(Dtype::name).into_iter(), |name| {
+        likeness(type_name, name)
+    }) {
         Some((name, fit)) if fit >= ALIKE || text.starts_with("as_") => format!("as_{name}"),
-        _ if score < ALIKE && (text.contains(['_', ':']) || text.contains("..") || first_word(text).len() == 1) => {
+        _ if score < ALIKE
+            && (text.contains(['_', ':'])
+                || text.contains("..")
+                || first_word(text).len() == 1) =>
+        {
             CROP.into()
         }
         _ => example.into(),
@@ -66,7 +79,9 @@ pub(super) fn may_be_misspelt(term: &Term) -> bool {
 pub(super) fn has_extension(name: &str) -> bool {
     let split = name.rsplit_once('.');
     !name.ends_with(']')
-        && split.is_some_and(|(stem, extension)| !stem.ends_with('.') && extension.starts_with(char::is_alphabetic))
+        && split.is_some_and(|(stem, extension)| {
+            !stem.ends_with('.') && extension.starts_with(char::is_alphabetic)
+        })
 }
 
 /// Whether a name that does not parse is an attempt at a view, and not one of the many files that programs look for.
@@ -77,5 +92,6 @@ pub(super) fn is_attempt(name: &str, is_axis: impl Fn(&str) -> bool) -> bool {
             || is_axis(first_word(text))
             || Dtype::from_name(text).is_some()
     };
-    name.starts_with('[') || (!has_extension(name) && !name.starts_with('.') && name.split('+').any(resembles_term))
+    name.starts_with('[')
+        || (!has_extension(name) && !name.starts_with('.') && name.split('+').any(resembles_term))
 }

@@ -26,7 +26,13 @@ impl Drop for Piece {
         let _ = self.mapping.advise(Advice::NoHugePage);
         // SAFETY: the range is whole pages that only this piece used, and no borrow of it is left.
         // Returning them keeps a neighbour that lives long from pinning the entire mapping.
-        let _ = unsafe { self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, self.offset, self.capacity) };
+        let _ = unsafe {
+            self.mapping.unchecked_advise_range(
+                UncheckedAdvice::DontNeed,
+                self.offset,
+                self.capacity,
+            )
+        };
     }
 }
 
@@ -46,13 +52,20 @@ pub(super) struct Buffer(Backing);
 
 enum Backing {
     Small(Vec<u8>),
-    Mapped { piece: Option<Piece>, len: usize, pool: Arc<Pool> },
+    Mapped {
+        piece: Option<Piece>,
+        len: usize,
+        pool: Arc<Pool>,
+    },
 }
 
 impl Pool {
     pub(super) fn new(cache_bytes: u64) -> Arc<Self> {
         // Spares are mostly evicted chunks whose place in the cache is already promised to a load.
-        Arc::new(Self { spares: Mutex::default(), spare_limit: (cache_bytes as usize / 2).max(2 * HUGE_PAGE) })
+        Arc::new(Self {
+            spares: Mutex::default(),
+            spare_limit: (cache_bytes as usize / 2).max(2 * HUGE_PAGE),
+        })
     }
 
     pub(super) fn take(self: &Arc<Self>, len: usize) -> Result<Buffer> {
@@ -60,18 +73,31 @@ impl Pool {
             return Ok(Buffer(Backing::Small(vec![0; len])));
         }
         let capacity = len.next_multiple_of(page_size());
-        let piece = self.reuse(capacity).map_or_else(|| self.map(capacity), Ok)?;
-        Ok(Buffer(Backing::Mapped { piece: Some(piece), len, pool: self.clone() }))
+        let piece = self
+            .reuse(capacity)
+            .map_or_else(|| self.map(capacity), Ok)?;
+        Ok(Buffer(Backing::Mapped {
+            piece: Some(piece),
+            len,
+            pool: self.clone(),
+        }))
     }
 
     /// Without a spare of this size, frees as much in other sizes, so that the total does not grow.
     fn reuse(&self, capacity: usize) -> Option<Piece> {
         let mut spares = self.spares.lock();
-        if let Some(place) = spares.pieces.iter().rposition(|piece| piece.capacity == capacity) {
+        if let Some(place) = spares
+            .pieces
+            .iter()
+            .rposition(|piece| piece.capacity == capacity)
+        {
             spares.bytes -= capacity;
             return Some(spares.pieces.remove(place));
         }
-        let keep = spares.bytes.saturating_sub(capacity.max(HUGE_PAGE)).max(self.spare_limit.min(16 * HUGE_PAGE) / 2);
+        let keep = spares
+            .bytes
+            .saturating_sub(capacity.max(HUGE_PAGE))
+            .max(self.spare_limit.min(16 * HUGE_PAGE) / 2);
         let mut freed = Vec::new();
         while spares.bytes > keep {
             let piece = spares.pieces.remove(0);
@@ -85,12 +111,21 @@ impl Pool {
     fn map(&self, capacity: usize) -> Result<Piece> {
         let count = (HUGE_PAGE / capacity).max(1);
         let mapping = MmapMut::map_anon((count * capacity).next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
-        let mapping = Arc::new(MmapRaw::from(mapping.at("memory for a chunk (lower --cache-size)")?));
+        let mapping = Arc::new(MmapRaw::from(
+            mapping.at("memory for a chunk (lower --cache-size)")?,
+        ));
         let start = mapping.as_ptr().align_offset(HUGE_PAGE);
         // Only advice, and only for huge pages that will be all but full.
-        let _ =
-            mapping.advise_range(Advice::HugePage, start, (count * capacity + HUGE_PAGE / 8) / HUGE_PAGE * HUGE_PAGE);
-        let piece = |number| Piece { mapping: mapping.clone(), offset: start + number * capacity, capacity };
+        let _ = mapping.advise_range(
+            Advice::HugePage,
+            start,
+            (count * capacity + HUGE_PAGE / 8) / HUGE_PAGE * HUGE_PAGE,
+        );
+        let piece = |number| Piece {
+            mapping: mapping.clone(),
+            offset: start + number * capacity,
+            capacity,
+        };
         (1..count).for_each(|number| self.give_back(piece(number)));
         Ok(piece(0))
     }

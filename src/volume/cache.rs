@@ -66,7 +66,11 @@ impl Slot {
     /// The content, if it was read more than `refresh` ago.
     fn expired(&self, now: Instant, refresh: Duration) -> Option<Arc<Loaded>> {
         let (loaded, asked) = self.value.get()?;
-        loaded.as_ref().ok().filter(|_| now.duration_since(*asked) >= refresh).cloned()
+        loaded
+            .as_ref()
+            .ok()
+            .filter(|_| now.duration_since(*asked) >= refresh)
+            .cloned()
     }
 }
 
@@ -87,7 +91,10 @@ struct Shelf {
 impl Shelf {
     fn insert(&mut self, key: Key, slot: Arc<Slot>, bytes: u64) {
         self.used += bytes;
-        self.used -= self.slots.put(key, (slot, bytes)).map_or(0, |(_, bytes)| bytes);
+        self.used -= self
+            .slots
+            .put(key, (slot, bytes))
+            .map_or(0, |(_, bytes)| bytes);
     }
 
     fn remove(&mut self, key: &Key) -> Option<Arc<Slot>> {
@@ -99,7 +106,9 @@ impl Shelf {
     /// Slots in use are passed over, since evicting them would free nothing.
     fn trim(&mut self, limit: u64, evicted: &mut Vec<Arc<Slot>>) {
         for _ in 0..self.slots.len() {
-            let Some((key, (slot, _))) = self.slots.peek_lru().filter(|_| self.used > limit) else { break };
+            let Some((key, (slot, _))) = self.slots.peek_lru().filter(|_| self.used > limit) else {
+                break;
+            };
             let (key, in_use) = (key.clone(), Arc::strong_count(slot) > 1);
             if in_use {
                 self.slots.promote(&key);
@@ -131,9 +140,16 @@ impl Drop for Loan<'_> {
 
 impl Cache {
     pub(super) fn new(memory_bytes: u64, disk_bytes: u64) -> Self {
-        let shelf = || Shelf { slots: LruCache::unbounded(), used: 0 };
+        let shelf = || Shelf {
+            slots: LruCache::unbounded(),
+            used: 0,
+        };
         let limits = [memory_bytes.into(), disk_bytes.into()];
-        Self { shelves: Mutex::new([shelf(), shelf()]), limits, lent: Default::default() }
+        Self {
+            shelves: Mutex::new([shelf(), shelf()]),
+            limits,
+            lent: Default::default(),
+        }
     }
 
     pub(super) fn used(&self) -> (u64, u64) {
@@ -142,7 +158,9 @@ impl Cache {
     }
 
     fn room(&self, shelf: usize) -> u64 {
-        self.limits[shelf].load(Relaxed).saturating_sub(self.lent[shelf].load(Relaxed))
+        self.limits[shelf]
+            .load(Relaxed)
+            .saturating_sub(self.lent[shelf].load(Relaxed))
     }
 
     pub(super) fn disk_room(&self) -> u64 {
@@ -152,7 +170,10 @@ impl Cache {
     /// After the spill disk refused a write: plan with no more than what it took.
     pub(super) fn stop_disk_growth(&self) {
         let shelves = self.shelves.lock();
-        let loaded = shelves[DISK].slots.iter().filter(|(_, (slot, _))| slot.value.get().is_some());
+        let loaded = shelves[DISK]
+            .slots
+            .iter()
+            .filter(|(_, (slot, _))| slot.value.get().is_some());
         self.limits[DISK].fetch_min(loaded.map(|(_, (_, bytes))| bytes).sum(), Relaxed);
     }
 
@@ -174,8 +195,11 @@ impl Cache {
         let result = change(&mut shelves);
         for shelf in [MEMORY, DISK] {
             // One chunk stays even if it is larger than the whole cache.
-            let newest =
-                shelves[shelf].slots.peek_mru().filter(|_| shelf == MEMORY).map_or(0, |(_, (_, bytes))| *bytes);
+            let newest = shelves[shelf]
+                .slots
+                .peek_mru()
+                .filter(|_| shelf == MEMORY)
+                .map_or(0, |(_, (_, bytes))| *bytes);
             shelves[shelf].trim(self.room(shelf).max(newest), &mut evicted);
         }
         drop(shelves);
@@ -183,7 +207,9 @@ impl Cache {
     }
 
     pub(super) fn contains(&self, volume: u64, unit: &Unit) -> bool {
-        self.shelves.lock()[unit.shelf()].slots.contains(&(volume, unit.clone()))
+        self.shelves.lock()[unit.shelf()]
+            .slots
+            .contains(&(volume, unit.clone()))
     }
 
     /// The slot of each unit, which is charged the bytes beside it. A unit that must be loaded
@@ -202,20 +228,33 @@ impl Cache {
             let slots = units.into_iter().map(|(unit, bytes)| {
                 let shelf = &mut shelves[unit.shelf()];
                 let key = (volume, unit);
-                let known = shelf.slots.get(&key).map(|(slot, _)| (slot.clone(), slot.expired(now, refresh)));
+                let known = shelf
+                    .slots
+                    .get(&key)
+                    .map(|(slot, _)| (slot.clone(), slot.expired(now, refresh)));
                 let expired = match known {
                     Some((slot, None)) => return slot,
                     known => known.and_then(|(_, expired)| expired),
                 };
-                let (job, mut misses) = jobs.pop_if(|(_, misses)| share_job(misses, &key.1)).unwrap_or_default();
-                let slot = Arc::new(Slot { job: job.clone(), value: OnceLock::new() });
-                misses.push(Miss { unit: key.1.clone(), slot: Arc::downgrade(&slot), expired });
+                let (job, mut misses) = jobs
+                    .pop_if(|(_, misses)| share_job(misses, &key.1))
+                    .unwrap_or_default();
+                let slot = Arc::new(Slot {
+                    job: job.clone(),
+                    value: OnceLock::new(),
+                });
+                misses.push(Miss {
+                    unit: key.1.clone(),
+                    slot: Arc::downgrade(&slot),
+                    expired,
+                });
                 jobs.push((job, misses));
                 shelf.insert(key, slot.clone(), bytes + SLOT_BYTES);
                 slot
             });
             let slots = slots.collect();
-            jobs.into_iter().for_each(|(job, misses)| assign(&job, misses));
+            jobs.into_iter()
+                .for_each(|(job, misses)| assign(&job, misses));
             slots
         })
     }
@@ -229,10 +268,17 @@ impl Cache {
         outcome: Result<Arc<Loaded>>,
         asked: Instant,
     ) {
-        if !outcome.as_ref().is_ok_and(|loaded| !matches!(loaded.content, Content::Fill)) {
+        if !outcome
+            .as_ref()
+            .is_ok_and(|loaded| !matches!(loaded.content, Content::Fill))
+        {
             let key = (volume, unit.clone());
             let shelf = &mut self.shelves.lock()[unit.shelf()];
-            if shelf.slots.peek(&key).is_some_and(|(current, _)| Arc::ptr_eq(current, slot)) {
+            if shelf
+                .slots
+                .peek(&key)
+                .is_some_and(|(current, _)| Arc::ptr_eq(current, slot))
+            {
                 shelf.remove(&key);
                 if outcome.is_ok() {
                     shelf.insert(key, slot.clone(), SLOT_BYTES);
@@ -243,7 +289,12 @@ impl Cache {
     }
 
     /// Drops `units`, taking the new content of those that bring it, and any band that touches `hull`.
-    pub(super) fn replace(&self, volume: u64, units: Vec<(Unit, Option<Loaded>)>, hull: Option<&Region>) {
+    pub(super) fn replace(
+        &self,
+        volume: u64,
+        units: Vec<(Unit, Option<Loaded>)>,
+        hull: Option<&Region>,
+    ) {
         let _freed_outside_the_lock = self.update(|shelves| {
             let mut dropped = Vec::new();
             for (unit, loaded) in units {
@@ -253,15 +304,25 @@ impl Cache {
                     && let Content::Memory(voxels) = &loaded.content
                 {
                     let bytes = voxels.len() as u64 + SLOT_BYTES;
-                    let slot = Slot { job: Arc::default(), value: (Ok(Arc::new(loaded)), Instant::now()).into() };
+                    let slot = Slot {
+                        job: Arc::default(),
+                        value: (Ok(Arc::new(loaded)), Instant::now()).into(),
+                    };
                     shelves[MEMORY].insert(key, Arc::new(slot), bytes);
                 }
             }
             for (shelf, hull) in shelves.iter_mut().filter_map(|shelf| Some((shelf, hull?))) {
                 let is_hit = |(owner, unit): &&Key| {
-                    *owner == volume && matches!(unit, Unit::Band(band) if band.region.intersect(hull).is_some())
+                    *owner == volume
+                        && matches!(unit, Unit::Band(band) if band.region.intersect(hull).is_some())
                 };
-                let keys: Vec<Key> = shelf.slots.iter().map(|(key, _)| key).filter(is_hit).cloned().collect();
+                let keys: Vec<Key> = shelf
+                    .slots
+                    .iter()
+                    .map(|(key, _)| key)
+                    .filter(is_hit)
+                    .cloned()
+                    .collect();
                 dropped.extend(keys.iter().filter_map(|key| shelf.remove(key)));
             }
             dropped
@@ -273,7 +334,11 @@ impl Cache {
         let now = Instant::now();
         let shelves = self.shelves.lock();
         let slots = shelves.iter().flat_map(|shelf| shelf.slots.iter());
-        let due = slots.filter(|((owner, _), (slot, _))| *owner == volume && slot.expired(now, refresh).is_some());
-        due.map(|((_, unit), _)| unit.clone()).take(at_most).collect()
+        let due = slots.filter(|((owner, _), (slot, _))| {
+            *owner == volume && slot.expired(now, refresh).is_some()
+        });
+        due.map(|((_, unit), _)| unit.clone())
+            .take(at_most)
+            .collect()
     }
 }

@@ -27,26 +27,51 @@ type Base = Result<Option<Bytes>>;
 
 impl Volume {
     /// The chunks that `change` touches, sorted.
-    pub(super) fn tasks<'a>(&self, change: &'a Change, member: usize, old: &'a Located) -> Vec<Task<'a>> {
+    pub(super) fn tasks<'a>(
+        &self,
+        change: &'a Change,
+        member: usize,
+        old: &'a Located,
+    ) -> Vec<Task<'a>> {
         if self.is_one_chunk_per_object() {
-            return vec![Task { member, old, chunk: change.object.clone(), patches: change.patches.iter().collect() }];
+            return vec![Task {
+                member,
+                old,
+                chunk: change.object.clone(),
+                patches: change.patches.iter().collect(),
+            }];
         }
         let mut chunks = BTreeMap::<Position, Vec<_>>::new();
         for patch in &change.patches {
             let within = self.part_in_object(&patch.lattice, &change.object);
-            for chunk in within.iter().flat_map(|part| self.description().grid.cells_touching(part)) {
+            for chunk in within
+                .iter()
+                .flat_map(|part| self.description().grid.cells_touching(part))
+            {
                 if self.array.object_of(&chunk) == change.object {
                     chunks.entry(chunk).or_default().push(patch);
                 }
             }
         }
-        chunks.into_iter().map(|(chunk, patches)| Task { member, old, chunk, patches }).collect()
+        chunks
+            .into_iter()
+            .map(|(chunk, patches)| Task {
+                member,
+                old,
+                chunk,
+                patches,
+            })
+            .collect()
     }
 
     /// Whether every in-bounds voxel of the chunk is written.
     fn is_covered(&self, task: &Task) -> bool {
         let mut region = self.description().grid.region(&task.chunk);
-        let parts: Vec<Lattice> = task.patches.iter().filter_map(|patch| patch.lattice.clip(&region)).collect();
+        let parts: Vec<Lattice> = task
+            .patches
+            .iter()
+            .filter_map(|patch| patch.lattice.clip(&region))
+            .collect();
         if parts.iter().map(Lattice::count).sum::<u64>() < region.count() {
             return false;
         }
@@ -79,43 +104,77 @@ impl Volume {
         let objects: Vec<&[Task]> = batch.chunk_by(|a, b| a.member == b.member).collect();
         let fetch = |tasks: &&[Task]| {
             let is_needed: Vec<bool> = tasks.iter().map(|task| self.needs_base(task)).collect();
-            let needed = tasks.iter().zip(&is_needed).filter(|(_, is_needed)| **is_needed);
+            let needed = tasks
+                .iter()
+                .zip(&is_needed)
+                .filter(|(_, is_needed)| **is_needed);
             let chunks: Vec<Position> = needed.map(|(task, _)| task.chunk.clone()).collect();
             let fetched = self.fetch_version(&chunks, tasks[0].old);
-            let mut fetched = fetched.unwrap_or_else(|error| vec![Err(error); chunks.len()]).into_iter();
+            let mut fetched = fetched
+                .unwrap_or_else(|error| vec![Err(error); chunks.len()])
+                .into_iter();
             is_needed
                 .iter()
-                .map(|&is_needed| is_needed.then(|| fetched.next()).flatten().unwrap_or(Ok(None)))
+                .map(|&is_needed| {
+                    is_needed
+                        .then(|| fetched.next())
+                        .flatten()
+                        .unwrap_or(Ok(None))
+                })
                 .collect::<Vec<_>>()
         };
-        fan_out(requests, &objects, fetch).into_iter().flatten().collect()
+        fan_out(requests, &objects, fetch)
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     fn fetch_version(&self, chunks: &[Position], old: &Located) -> Result<Vec<Base>> {
-        let Some(first) = chunks.first() else { return Ok(Vec::new()) };
+        let Some(first) = chunks.first() else {
+            return Ok(Vec::new());
+        };
         let stored = self.fetch(&self.array.object_of(first), chunks)?;
         if stored.version != old.version {
-            fail!(Conflict, "{}: another writer keeps changing it; try again", self.array.storage().address(&old.key));
+            fail!(
+                Conflict,
+                "{}: another writer keeps changing it; try again",
+                self.array.storage().address(&old.key)
+            );
         }
         Ok(stored.chunks)
     }
 
     fn decode_base(&self, task: &Task, base: Base) -> Result<Buffer> {
-        match base.and_then(|base| base.map(|encoded| self.decode(&task.chunk, &encoded)).transpose()) {
+        match base.and_then(|base| {
+            base.map(|encoded| self.decode(&task.chunk, &encoded))
+                .transpose()
+        }) {
             Ok(Some(voxels)) => Ok(voxels),
-            Ok(None) if !self.is_at_edge(task) && self.is_covered(task) => self.engine.pool.take(self.chunk_bytes),
+            Ok(None) if !self.is_at_edge(task) && self.is_covered(task) => {
+                self.engine.pool.take(self.chunk_bytes)
+            }
             Ok(None) => self.blank_chunk(),
-            Err(error) if error.kind() == Kind::Corrupt && self.is_covered(task) => self.blank_chunk(),
+            Err(error) if error.kind() == Kind::Corrupt && self.is_covered(task) => {
+                self.blank_chunk()
+            }
             Err(error) => Err(error),
         }
     }
 
     /// The new voxels of each chunk. A patch is read once for all the chunks that it reaches.
     pub(super) fn compose(&self, batch: &[Task], bases: Vec<Base>) -> Vec<Result<Buffer>> {
-        let mut chunks: Vec<_> = batch.iter().zip(bases).map(|(task, base)| self.decode_base(task, base)).collect();
-        let placements: Vec<_> = batch.iter().map(|task| self.chunk_placement(&task.chunk)).collect();
+        let mut chunks: Vec<_> = batch
+            .iter()
+            .zip(bases)
+            .map(|(task, base)| self.decode_base(task, base))
+            .collect();
+        let placements: Vec<_> = batch
+            .iter()
+            .map(|task| self.chunk_placement(&task.chunk))
+            .collect();
         let mut applied = vec![0; batch.len()];
-        let next = |applied: &[usize], number: usize| batch[number].patches.get(applied[number]).copied();
+        let next =
+            |applied: &[usize], number: usize| batch[number].patches.get(applied[number]).copied();
         let mut first = 0;
         while first < batch.len() {
             let Some(patch) = next(&applied, first) else {
@@ -123,13 +182,17 @@ impl Volume {
                 continue;
             };
             // Only where it is next in line, so that every chunk gets its patches in order.
-            let is_next = |number: &usize| next(&applied, *number).is_some_and(|next| Arc::ptr_eq(next, patch));
+            let is_next = |number: &usize| {
+                next(&applied, *number).is_some_and(|next| Arc::ptr_eq(next, patch))
+            };
             let targets: Vec<usize> = (first..batch.len()).filter(is_next).collect();
             let bounds = |number: usize| placements[number].lattice().bounds();
             let hull: Region = bounds(first).hull(&bounds(targets[targets.len() - 1]));
             let outcome = patch.visit(&(&hull).into(), self.item_size(), &mut |part, values| {
                 for &number in &targets {
-                    chunks[number].iter_mut().for_each(|voxels| part.copy(values, &placements[number], voxels));
+                    chunks[number]
+                        .iter_mut()
+                        .for_each(|voxels| part.copy(values, &placements[number], voxels));
                 }
             });
             for number in targets {
@@ -146,9 +209,12 @@ impl Volume {
     pub(super) fn is_stored(&self, change: &Change, old: &Located) -> Result<bool> {
         for task in self.tasks(change, 0, old).chunks(1) {
             let bases = self.fetch_version(&[task[0].chunk.clone()], old)?;
-            let before = bases
-                .iter()
-                .map(|base| base.clone()?.map_or_else(|| self.blank_chunk(), |old| self.decode(&task[0].chunk, &old)));
+            let before = bases.iter().map(|base| {
+                base.clone()?.map_or_else(
+                    || self.blank_chunk(),
+                    |old| self.decode(&task[0].chunk, &old),
+                )
+            });
             for (before, after) in before.zip(self.compose(task, bases.clone())) {
                 if before?[..] != after?[..] {
                     return Ok(false);

@@ -37,7 +37,10 @@ impl Default for Settings {
         Self {
             cache_bytes: 2 << 30,
             disk_bytes: 20 << 30,
-            spill_dir: std::env::var_os("TMPDIR").filter(|dir| !dir.is_empty()).unwrap_or("/var/tmp".into()).into(),
+            spill_dir: std::env::var_os("TMPDIR")
+                .filter(|dir| !dir.is_empty())
+                .unwrap_or("/var/tmp".into())
+                .into(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             refresh: None,
         }
@@ -87,12 +90,22 @@ impl Engine {
 
     /// A volume whose metadata is taken to stay as it is.
     pub(crate) fn volume(self: &Arc<Self>, array: Arc<dyn Array>) -> Arc<Volume> {
-        Arc::new(Volume::new(self.clone(), self.next_volume.fetch_add(1, Relaxed), array, None))
+        Arc::new(Volume::new(
+            self.clone(),
+            self.next_volume.fetch_add(1, Relaxed),
+            array,
+            None,
+        ))
     }
 
     /// The volume for `array`, which was found at `path` in `source` and is watched there. A dataset
     /// that is reached by several paths is one volume, so that all of them see its pending writes.
-    pub(crate) fn watched_volume(self: &Arc<Self>, source: &Source, path: &str, array: Arc<dyn Array>) -> Arc<Volume> {
+    pub(crate) fn watched_volume(
+        self: &Arc<Self>,
+        source: &Source,
+        path: &str,
+        array: Arc<dyn Array>,
+    ) -> Arc<Volume> {
         let address = array.address();
         let mut volumes = self.volumes.lock();
         if let Some(known) = volumes.get(&address).and_then(Weak::upgrade)
@@ -104,13 +117,20 @@ impl Engine {
             volumes.retain(|_, volume| volume.strong_count() > 0);
         }
         let origin = Some((source.clone(), path.to_owned()));
-        let volume = Arc::new(Volume::new(self.clone(), self.next_volume.fetch_add(1, Relaxed), array, origin));
+        let volume = Arc::new(Volume::new(
+            self.clone(),
+            self.next_volume.fetch_add(1, Relaxed),
+            array,
+            origin,
+        ));
         volumes.insert(address, Arc::downgrade(&volume));
         volume
     }
 
     pub(crate) fn refresh(&self, is_remote: bool) -> Duration {
-        self.settings.refresh.unwrap_or(Duration::from_secs(if is_remote { 60 } else { 2 }))
+        self.settings
+            .refresh
+            .unwrap_or(Duration::from_secs(if is_remote { 60 } else { 2 }))
     }
 
     /// Bytes cached in memory and spilled to disk.

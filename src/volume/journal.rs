@@ -30,11 +30,19 @@ pub(crate) struct StateDir(PathBuf);
 
 impl StateDir {
     pub(crate) fn new(chosen: Option<&Path>) -> Result<Self> {
-        let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let usual = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|base| base.join("slicefs"));
+        let xdg = std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute());
+        let usual = xdg
+            .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+            .map(|base| base.join("slicefs"));
         let path = chosen.map(Path::to_owned).or(usual);
-        let path =
-            path.ok_or_else(|| error!(Invalid, "there is no home directory to keep state in; give --state-dir"))?;
+        let path = path.ok_or_else(|| {
+            error!(
+                Invalid,
+                "there is no home directory to keep state in; give --state-dir"
+            )
+        })?;
         Ok(Self(std::path::absolute(&path).at(path.display())?))
     }
 
@@ -46,10 +54,17 @@ impl StateDir {
     pub(crate) fn folder(&self, name: &str) -> Result<PathBuf> {
         let path = self.0.join(name);
         let subject = format!("the state directory {} (--state-dir)", path.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&subject)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)
+            .at(&subject)?;
         let metadata = path.metadata().at(&subject)?;
         if metadata.uid() != rustix::process::geteuid().as_raw() {
-            fail!(Denied, "{subject} belongs to another user; run as that user, or choose a directory of your own");
+            fail!(
+                Denied,
+                "{subject} belongs to another user; run as that user, or choose a directory of your own"
+            );
         }
         if metadata.mode() & 0o077 != 0 {
             fs::set_permissions(&path, PermissionsExt::from_mode(0o700)).at(&subject)?;
@@ -62,18 +77,29 @@ impl StateDir {
             return Ok(Vec::new());
         }
         let folder = self.folder("journals")?;
-        let entries = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let entries = fs::read_dir(&folder)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut paths: Vec<PathBuf> = entries.at(folder.display())?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == "journal"));
+        paths.retain(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "journal")
+        });
         paths.sort();
         Ok(paths)
     }
 
     /// Whether a daemon that is gone has left writes behind.
     pub(crate) fn has_abandoned_writes(&self) -> bool {
-        let is_abandoned = |path: &PathBuf| File::open(path.join("log")).is_ok_and(|log| log.try_lock_shared().is_ok());
-        let has_payloads = |path: &PathBuf| fs::read_dir(path).is_ok_and(|entries| entries.count() > 1);
-        self.journals().is_ok_and(|paths| paths.iter().any(|path| has_payloads(path) && is_abandoned(path)))
+        let is_abandoned = |path: &PathBuf| {
+            File::open(path.join("log")).is_ok_and(|log| log.try_lock_shared().is_ok())
+        };
+        let has_payloads =
+            |path: &PathBuf| fs::read_dir(path).is_ok_and(|entries| entries.count() > 1);
+        self.journals().is_ok_and(|paths| {
+            paths
+                .iter()
+                .any(|path| has_payloads(path) && is_abandoned(path))
+        })
     }
 }
 
@@ -98,9 +124,27 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    fn new(directory: PathBuf, file: File, len: u64, usage: Arc<AtomicU64>, unsettled: u64) -> Arc<Self> {
-        let log = Mutex::new(LogFile { file, len, reserved: len, datasets: HashSet::new(), backlog: String::new() });
-        Arc::new(Self { directory, log, next_payload: 0.into(), unsettled: unsettled.into(), usage })
+    fn new(
+        directory: PathBuf,
+        file: File,
+        len: u64,
+        usage: Arc<AtomicU64>,
+        unsettled: u64,
+    ) -> Arc<Self> {
+        let log = Mutex::new(LogFile {
+            file,
+            len,
+            reserved: len,
+            datasets: HashSet::new(),
+            backlog: String::new(),
+        });
+        Arc::new(Self {
+            directory,
+            log,
+            next_payload: 0.into(),
+            unsettled: unsettled.into(),
+            usage,
+        })
     }
 
     pub(super) fn create(state: &StateDir, usage: Arc<AtomicU64>) -> Result<Arc<Self>> {
@@ -114,9 +158,13 @@ impl Journal {
                 .tempdir_in(&folder)?;
             let file = create_private(&unnamed.path().join("log"))?;
             file.lock()?;
-            step(Step::Write, unnamed.path(), || file.write_all_at(HEADER.as_bytes(), 0))?;
+            step(Step::Write, unnamed.path(), || {
+                file.write_all_at(HEADER.as_bytes(), 0)
+            })?;
             let directory = unnamed.path().with_extension("journal");
-            step(Step::Write, &directory, || fs::rename(unnamed.path(), &directory))?;
+            step(Step::Write, &directory, || {
+                fs::rename(unnamed.path(), &directory)
+            })?;
             io::Result::Ok((directory, file))
         };
         let (directory, file) = create().at(folder.display())?;
@@ -126,7 +174,10 @@ impl Journal {
     }
 
     /// Takes over an abandoned journal, with one reason to keep it. `None` if it is in use.
-    pub(super) fn adopt(directory: &Path, usage: Arc<AtomicU64>) -> Result<Option<(Arc<Self>, Log)>> {
+    pub(super) fn adopt(
+        directory: &Path,
+        usage: Arc<AtomicU64>,
+    ) -> Result<Option<(Arc<Self>, Log)>> {
         let path = directory.join("log");
         let mut file = match OpenOptions::new().read(true).write(true).open(&path) {
             // Whoever was deleting it got as far as the log, which goes last.
@@ -149,11 +200,17 @@ impl Journal {
         file.read_to_end(&mut bytes).at(path.display())?;
         let log = Log::parse(&bytes).map_err(|error| error.within(path.display()))?;
         if log.intact_len < bytes.len() as u64 && log.damaged_line.is_none() {
-            log::warn!("{}: its last record was never finished, and is dropped", path.display());
+            log::warn!(
+                "{}: its last record was never finished, and is dropped",
+                path.display()
+            );
             step(Step::Write, &path, || file.set_len(log.intact_len)).at(path.display())?;
         }
         let len = file.metadata().at(path.display())?.len();
-        Ok(Some((Self::new(directory.to_owned(), file, len, usage, 1), log)))
+        Ok(Some((
+            Self::new(directory.to_owned(), file, len, usage, 1),
+            log,
+        )))
     }
 
     pub(super) fn log_len(&self) -> u64 {
@@ -186,7 +243,11 @@ impl Journal {
     }
 
     /// Logs a dataset unless that has been done. Commits to one dataset come one at a time.
-    pub(super) fn introduce(&self, dataset: u64, record: impl FnOnce() -> DatasetRecord) -> Result<()> {
+    pub(super) fn introduce(
+        &self,
+        dataset: u64,
+        record: impl FnOnce() -> DatasetRecord,
+    ) -> Result<()> {
         if !self.log.lock().datasets.contains(&dataset) {
             self.append(&Record::Dataset(record()))?;
             self.log.lock().datasets.insert(dataset);
@@ -201,7 +262,12 @@ impl Journal {
     }
 
     pub(super) fn payload(self: &Arc<Self>, number: u64) -> Arc<Payload> {
-        Arc::new(Payload { journal: self.clone(), number, unsettled: 0.into(), bytes: 0.into() })
+        Arc::new(Payload {
+            journal: self.clone(),
+            number,
+            unsettled: 0.into(),
+            bytes: 0.into(),
+        })
     }
 
     /// Makes what is journalled survive a power loss, for when it cannot be published.
@@ -215,7 +281,10 @@ impl Journal {
                 opened => sync_file(&opened?, &path)?,
             }
         }
-        self.directory.ancestors().take(3).try_for_each(sync_directory)
+        self.directory
+            .ancestors()
+            .take(3)
+            .try_for_each(sync_directory)
     }
 
     fn delete(&self) -> io::Result<()> {
@@ -230,8 +299,16 @@ impl Journal {
         }
         remove_file(&self.directory.join("log"))?;
         // Once the log is gone, a recovery that passes by may remove the directory first.
-        step(Step::Write, &self.directory, || fs::remove_dir(&self.directory))
-            .or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+        step(Step::Write, &self.directory, || {
+            fs::remove_dir(&self.directory)
+        })
+        .or_else(|cause| {
+            if cause.kind() == io::ErrorKind::NotFound {
+                Ok(())
+            } else {
+                Err(cause)
+            }
+        })
     }
 }
 
@@ -240,7 +317,10 @@ impl Drop for Journal {
         if self.unsettled.load(Relaxed) > 0 {
             self.catch_up();
         } else if let Err(cause) = self.delete() {
-            log::warn!("{}: this finished journal could not be deleted: {cause}", self.directory.display());
+            log::warn!(
+                "{}: this finished journal could not be deleted: {cause}",
+                self.directory.display()
+            );
         }
     }
 }
@@ -261,13 +341,21 @@ impl LogFile {
     fn reserve(&mut self) {
         if self.len + RESERVED / 2 > self.reserved {
             self.reserved = self.len + RESERVED;
-            let _ = rustix::fs::fallocate(&self.file, FallocateFlags::KEEP_SIZE, self.len, RESERVED);
+            let _ =
+                rustix::fs::fallocate(&self.file, FallocateFlags::KEEP_SIZE, self.len, RESERVED);
         }
     }
 }
 
 fn create_private(path: &Path) -> io::Result<File> {
-    step(Step::Write, path, || OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path))
+    step(Step::Write, path, || {
+        OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)
+    })
 }
 
 fn remove_file(path: &Path) -> io::Result<()> {
@@ -301,8 +389,13 @@ impl Payload {
     /// Charges it `bytes` more, unless all payloads together would then pass `limit`.
     pub(super) fn try_charge(&self, bytes: u64, limit: u64) -> bool {
         let within = |used: u64| used.checked_add(bytes).filter(|used| *used <= limit);
-        let is_charged = self.journal.usage.fetch_update(Relaxed, Relaxed, within).is_ok();
-        self.bytes.fetch_add(if is_charged { bytes } else { 0 }, Relaxed);
+        let is_charged = self
+            .journal
+            .usage
+            .fetch_update(Relaxed, Relaxed, within)
+            .is_ok();
+        self.bytes
+            .fetch_add(if is_charged { bytes } else { 0 }, Relaxed);
         is_charged
     }
 
@@ -312,7 +405,8 @@ impl Payload {
         let mut window = vec![0; len.min(256 << 10) as usize];
         for done in (0..len).step_by(window.len().max(1)) {
             let window = &mut window[..(len - done).min(256 << 10) as usize];
-            file.read_exact_at(window, offset.saturating_add(done)).at(self.path().display())?;
+            file.read_exact_at(window, offset.saturating_add(done))
+                .at(self.path().display())?;
             hasher.update(window);
         }
         Ok(hasher.finalize())
@@ -326,6 +420,8 @@ impl Drop for Payload {
             let _ = remove_file(&self.path());
             self.journal.catch_up();
         }
-        self.journal.usage.fetch_sub(self.bytes.load(Relaxed), Relaxed);
+        self.journal
+            .usage
+            .fetch_sub(self.bytes.load(Relaxed), Relaxed);
     }
 }

@@ -30,12 +30,21 @@ struct Piece {
 impl Loans {
     /// Takes the place of `transfer`, whose source is the memory of `slot`, if that pays and keeps no
     /// more than `most_pinned` bytes from being evicted.
-    pub(super) fn try_add(&mut self, slot: &Arc<Slot>, transfer: &Transfer, most_pinned: usize) -> bool {
+    pub(super) fn try_add(
+        &mut self,
+        slot: &Arc<Slot>,
+        transfer: &Transfer,
+        most_pinned: usize,
+    ) -> bool {
         let (number, len) = (self.slots.len(), transfer.piece_len());
         if len < SHORTEST_LOAN || self.pinned + voxels_of(slot).len() > most_pinned {
             return false;
         }
-        let piece = |(from, to)| Piece { at: self.offset + to, slot: number, bytes: from..from + len };
+        let piece = |(from, to)| Piece {
+            at: self.offset + to,
+            slot: number,
+            bytes: from..from + len,
+        };
         self.pieces.extend(transfer.pieces().into_iter().map(piece));
         self.slots.push(slot.clone());
         self.pinned += voxels_of(slot).len();
@@ -54,12 +63,21 @@ impl Loans {
             done = done.max(at + bytes.len());
         }
         slices.push(&buffer[done..]);
-        slices.into_iter().filter(|slice| !slice.is_empty()).map(IoSlice::new).collect()
+        slices
+            .into_iter()
+            .filter(|slice| !slice.is_empty())
+            .map(IoSlice::new)
+            .collect()
     }
 }
 
 fn voxels_of(slot: &Slot) -> &[u8] {
-    match slot.value.get().and_then(|(loaded, _)| loaded.as_ref().ok()).map(|loaded| &loaded.content) {
+    match slot
+        .value
+        .get()
+        .and_then(|(loaded, _)| loaded.as_ref().ok())
+        .map(|loaded| &loaded.content)
+    {
         Some(Content::Memory(voxels)) => voxels,
         _ => &[],
     }
@@ -77,21 +95,44 @@ mod tests {
     #[test]
     fn loans_that_overlap_or_leave_gaps_give_each_byte_once() {
         let placed = |range: Range<u64>| {
-            let region = Region { start: [range.start][..].into(), end: [range.end][..].into() };
+            let region = Region {
+                start: [range.start][..].into(),
+                end: [range.end][..].into(),
+            };
             Placement::dense(&Selection::of_region(&region), 1)
         };
         let whole: Vec<u8> = (0..20_000).map(|at| (at % 251) as u8).collect();
         let (mut buffer, mut loans) = (whole.clone(), Loans::default());
-        for range in [12_000..15_000, 1000..9000, 2000..5000, 8000..11_000, 12_000..15_000] {
+        for range in [
+            12_000..15_000,
+            1000..9000,
+            2000..5000,
+            8000..11_000,
+            12_000..15_000,
+        ] {
             let mut voxels = Pool::new(0).take(range.len()).unwrap();
             voxels.copy_from_slice(&whole[range.clone()]);
             buffer[range.clone()].fill(0);
             let placement = placed(range.start as u64..range.end as u64);
             let transfer = placement.transfer(&placed(0..20_000)).unwrap();
-            let loaded = Loaded { content: Content::Memory(voxels), placement, versions: Vec::new() };
-            let slot = Slot { job: Arc::default(), value: (Ok(Arc::new(loaded)), Instant::now()).into() };
+            let loaded = Loaded {
+                content: Content::Memory(voxels),
+                placement,
+                versions: Vec::new(),
+            };
+            let slot = Slot {
+                job: Arc::default(),
+                value: (Ok(Arc::new(loaded)), Instant::now()).into(),
+            };
             assert!(loans.try_add(&Arc::new(slot), &transfer, usize::MAX));
         }
-        assert_eq!(loans.complete(&buffer).iter().flat_map(|slice| slice.to_vec()).collect::<Vec<_>>(), whole);
+        assert_eq!(
+            loans
+                .complete(&buffer)
+                .iter()
+                .flat_map(|slice| slice.to_vec())
+                .collect::<Vec<_>>(),
+            whole
+        );
     }
 }

@@ -11,7 +11,11 @@ fn key(level: &str) -> String {
 }
 
 pub(crate) fn is_stale(array: &dyn Array) -> Result<bool> {
-    let is_coarse = array.description().pyramid.as_ref().is_some_and(|pyramid| pyramid.level > 0);
+    let is_coarse = array
+        .description()
+        .pyramid
+        .as_ref()
+        .is_some_and(|pyramid| pyramid.level > 0);
     Ok(is_coarse && array.storage().stat(&key(array.directory()))?.is_some())
 }
 
@@ -22,7 +26,12 @@ pub(crate) fn clear_stale(array: &dyn Array) -> Result<()> {
 /// Comes before the write that it announces, so that a crash cannot leave a stale level unmarked.
 pub(crate) fn mark_coarser_levels(array: &dyn Array) -> Result<()> {
     let storage = array.storage();
-    for level in array.description().pyramid.iter().flat_map(|pyramid| pyramid.levels.iter().skip(pyramid.level + 1)) {
+    for level in array
+        .description()
+        .pyramid
+        .iter()
+        .flat_map(|pyramid| pyramid.levels.iter().skip(pyramid.level + 1))
+    {
         if storage.stat(&key(level))?.is_none() {
             storage.put(&key(level), MARK)?;
         }

@@ -29,7 +29,12 @@ enum Values {
 
 impl Patch {
     fn new(selection: Selection, offset: u64, values: Values) -> Self {
-        Self { lattice: selection.lattice(), selection, offset, values }
+        Self {
+            lattice: selection.lattice(),
+            selection,
+            offset,
+            values,
+        }
     }
 
     pub(crate) fn in_memory(selection: Selection, voxels: Bytes) -> Self {
@@ -52,19 +57,27 @@ impl Patch {
         visit: &mut dyn FnMut(&Placement, &[u8]),
     ) -> Result<()> {
         let whole = Placement::dense(&self.selection, item_size).shifted(self.offset as i64);
-        let Some(part) = whole.restrict(wanted) else { return Ok(()) };
+        let Some(part) = whole.restrict(wanted) else {
+            return Ok(());
+        };
         match &self.values {
             Values::Memory(voxels) => visit(&part, voxels),
             Values::File(file) => visit_file(file, &part, visit).at("a spilled section")?,
             // Opened for the occasion: there may be more pending files than descriptors.
-            Values::Journal(payload) => visit_file(&payload.open()?, &part, visit).at(payload.path().display())?,
+            Values::Journal(payload) => {
+                visit_file(&payload.open()?, &part, visit).at(payload.path().display())?
+            }
         }
         Ok(())
     }
 }
 
 /// Reads the voxels of `part` in few, bounded reads, passing over wide gaps between them.
-pub(super) fn visit_file(file: &File, part: &Placement, visit: &mut dyn FnMut(&Placement, &[u8])) -> io::Result<()> {
+pub(super) fn visit_file(
+    file: &File,
+    part: &Placement,
+    visit: &mut dyn FnMut(&Placement, &[u8]),
+) -> io::Result<()> {
     const LONGEST_READ: u64 = 256 << 10;
     const WIDEST_GAP: u64 = 4096;
     thread_local!(static WINDOW: std::cell::RefCell<Vec<u8>> = vec![0; LONGEST_READ as usize].into());
@@ -72,7 +85,9 @@ pub(super) fn visit_file(file: &File, part: &Placement, visit: &mut dyn FnMut(&P
     if let Some(halves) = part.halves()
         && (len(part) > LONGEST_READ || len(part) > len(&halves[0]) + len(&halves[1]) + WIDEST_GAP)
     {
-        return halves.iter().try_for_each(|half| visit_file(file, half, visit));
+        return halves
+            .iter()
+            .try_for_each(|half| visit_file(file, half, visit));
     }
     WINDOW.with_borrow_mut(|window| {
         let (start, window) = (part.byte_range().start, &mut window[..len(part) as usize]);

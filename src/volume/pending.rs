@@ -48,14 +48,22 @@ impl Commit {
     ) -> Arc<Self> {
         payload.unsettled.fetch_add(1, Relaxed);
         payload.journal.unsettled.fetch_add(1, Relaxed);
-        let patch =
-            |written: &super::Written| Patch::in_journal(written.selection.clone(), payload.clone(), written.offset);
+        let patch = |written: &super::Written| {
+            Patch::in_journal(written.selection.clone(), payload.clone(), written.offset)
+        };
         Arc::new(Self {
             time: record.time,
             dataset: record.dataset,
             patches: record.written.iter().map(patch).map(Arc::new).collect(),
-            out: record.out.clone().map(|(name, start, end)| (name, Region { start, end })),
-            bytes: record.written.iter().map(|written| written.selection.count() * item_size as u64).sum(),
+            out: record
+                .out
+                .clone()
+                .map(|(name, start, end)| (name, Region { start, end })),
+            bytes: record
+                .written
+                .iter()
+                .map(|written| written.selection.count() * item_size as u64)
+                .sum(),
             is_provisional: is_provisional.into(),
             is_partial: false.into(),
             unpublished: 0.into(),
@@ -83,7 +91,16 @@ impl Commit {
     pub(super) fn shares(self: &Arc<Self>, volume: &Volume) -> Vec<(Position, Piece)> {
         let shares = self.patches.iter().enumerate().flat_map(|(patch, each)| {
             let objects = volume.objects_touching(&each.lattice).into_iter();
-            objects.map(move |(object, voxels)| (object, Piece { commit: self.clone(), patch, voxels }))
+            objects.map(move |(object, voxels)| {
+                (
+                    object,
+                    Piece {
+                        commit: self.clone(),
+                        patch,
+                        voxels,
+                    },
+                )
+            })
         });
         shares.collect()
     }
@@ -121,7 +138,10 @@ impl Dirty {
     pub(super) fn note(&self, record: impl Fn(u64) -> Record) {
         let mut noted: Vec<&Arc<Journal>> = Vec::new();
         for Piece { commit, .. } in &self.pieces {
-            if !noted.iter().any(|other| Arc::ptr_eq(other, commit.journal())) {
+            if !noted
+                .iter()
+                .any(|other| Arc::ptr_eq(other, commit.journal()))
+            {
                 commit.journal().note(&record(commit.dataset));
                 noted.push(commit.journal());
             }
@@ -130,7 +150,11 @@ impl Dirty {
 
     /// The pieces before the first provisional one.
     pub(super) fn publishable(&self) -> &[Piece] {
-        let count = self.pieces.iter().take_while(|piece| !piece.commit.is_provisional.load(Relaxed)).count();
+        let count = self
+            .pieces
+            .iter()
+            .take_while(|piece| !piece.commit.is_provisional.load(Relaxed))
+            .count();
         &self.pieces[..count]
     }
 }
@@ -179,8 +203,19 @@ impl Pending {
         self.lead += shares.len();
         for (object, piece) in shares {
             let dirty = self.objects.entry(object).or_insert_with_key(|object| {
-                let missing = volume.object_grid.as_ref().map_or(u64::MAX, |grid| grid.region(object).count()).into();
-                Dirty { pieces: Vec::new(), base: base(object), staged: Vec::new(), missing, written, failure: None }
+                let missing = volume
+                    .object_grid
+                    .as_ref()
+                    .map_or(u64::MAX, |grid| grid.region(object).count())
+                    .into();
+                Dirty {
+                    pieces: Vec::new(),
+                    base: base(object),
+                    staged: Vec::new(),
+                    missing,
+                    written,
+                    failure: None,
+                }
             });
             dirty.missing -= i128::from(piece.voxels);
             dirty.written = written;
@@ -190,9 +225,18 @@ impl Pending {
     }
 
     /// Takes pieces off an object, which is forgotten with its last.
-    pub(super) fn remove(&mut self, object: &Position, is_removed: impl Fn(&Commit) -> bool) -> Vec<Piece> {
-        let Some(dirty) = self.objects.get_mut(object) else { return Vec::new() };
-        let removed: Vec<Piece> = dirty.pieces.extract_if(.., |piece| is_removed(&piece.commit)).collect();
+    pub(super) fn remove(
+        &mut self,
+        object: &Position,
+        is_removed: impl Fn(&Commit) -> bool,
+    ) -> Vec<Piece> {
+        let Some(dirty) = self.objects.get_mut(object) else {
+            return Vec::new();
+        };
+        let removed: Vec<Piece> = dirty
+            .pieces
+            .extract_if(.., |piece| is_removed(&piece.commit))
+            .collect();
         for piece in &removed {
             dirty.missing += i128::from(piece.voxels);
             piece.commit.unpublished.fetch_sub(1, Relaxed);
@@ -213,7 +257,8 @@ impl Pending {
             match &dirty.failure {
                 Some((_, _, retry)) => now >= *retry,
                 None => {
-                    (is_full && dirty.publishable().len() == dirty.pieces.len()) || (idle >= IDLE && idle >= wait())
+                    (is_full && dirty.publishable().len() == dirty.pieces.len())
+                        || (idle >= IDLE && idle >= wait())
                 }
             }
         };
@@ -222,18 +267,26 @@ impl Pending {
             Scope::All => true,
             Scope::Within(voxels) => volume.part_in_object(voxels, object).is_some(),
         };
-        let chosen =
-            self.objects.iter().filter(|(object, dirty)| is_in_scope(object, dirty) && !dirty.publishable().is_empty());
+        let chosen = self.objects.iter().filter(|(object, dirty)| {
+            is_in_scope(object, dirty) && !dirty.publishable().is_empty()
+        });
         let mut chosen: Vec<Position> = chosen.map(|(object, _)| object.clone()).collect();
         chosen.sort_unstable();
-        (self.in_round, self.lead) = (chosen.iter().map(|object| self.objects[object].pieces.len()).sum(), 0);
+        (self.in_round, self.lead) = (
+            chosen
+                .iter()
+                .map(|object| self.objects[object].pieces.len())
+                .sum(),
+            0,
+        );
         if self.doublings.len() > 1 << 17 {
             self.doublings.clear();
         }
         for object in chosen.iter().filter(|_| matches!(scope, Scope::Due)) {
             let count = self.doublings.remove(object).unwrap_or(0);
             if self.objects[object].missing > 0 {
-                self.doublings.insert(object.clone(), (count + 1).min(MOST_DOUBLINGS));
+                self.doublings
+                    .insert(object.clone(), (count + 1).min(MOST_DOUBLINGS));
             }
         }
         chosen
@@ -241,14 +294,33 @@ impl Pending {
 
     pub(super) fn overlay(&self, volume: &Volume, wanted: &Lattice) -> Overlay {
         let mut layers = BTreeMap::new();
-        let grid = volume.object_grid.as_ref().unwrap_or(&volume.description().grid);
-        for cell in (!self.objects.is_empty()).then(|| grid.cells_touching(wanted)).into_iter().flatten() {
-            let object = if volume.object_grid.is_some() { cell.clone() } else { volume.array.object_of(&cell) };
-            let Some((dirty, here)) = self.objects.get(&object).zip(wanted.clip(&grid.region(&cell))) else { continue };
+        let grid = volume
+            .object_grid
+            .as_ref()
+            .unwrap_or(&volume.description().grid);
+        for cell in (!self.objects.is_empty())
+            .then(|| grid.cells_touching(wanted))
+            .into_iter()
+            .flatten()
+        {
+            let object = if volume.object_grid.is_some() {
+                cell.clone()
+            } else {
+                volume.array.object_of(&cell)
+            };
+            let Some((dirty, here)) = self
+                .objects
+                .get(&object)
+                .zip(wanted.clip(&grid.region(&cell)))
+            else {
+                continue;
+            };
             // A patch counts only within objects that still wait for it: elsewhere the store may
             // already hold something newer.
             for piece in dirty.pieces.iter().rev() {
-                let Some(part) = piece.patch().lattice.intersect(&here) else { continue };
+                let Some(part) = piece.patch().lattice.intersect(&here) else {
+                    continue;
+                };
                 let hides_older = part.count() == here.count();
                 let layer = layers
                     .entry((piece.commit.time, piece.patch))
@@ -274,22 +346,33 @@ impl Overlay {
     pub(super) fn covers(&self, wanted: &Lattice) -> bool {
         let shared = |part: &Lattice| part.intersect(wanted).map_or(0, |shared| shared.count());
         let is_whole = |(patch, parts): &(Arc<Patch>, Vec<Lattice>)| {
-            patch.lattice.contains(wanted) && parts.iter().map(shared).sum::<u64>() == wanted.count()
+            patch.lattice.contains(wanted)
+                && parts.iter().map(shared).sum::<u64>() == wanted.count()
         };
         self.0.iter().any(is_whole)
     }
 
     /// Whether the read needs nothing of `unit`.
     pub(super) fn hides(&self, volume: &Volume, unit: &Unit, wanted: &Lattice) -> bool {
-        let Unit::Chunk(chunk) = unit else { return false };
-        !self.is_empty() && wanted.clip(&volume.description().grid.region(chunk)).is_some_and(|part| self.covers(&part))
+        let Unit::Chunk(chunk) = unit else {
+            return false;
+        };
+        !self.is_empty()
+            && wanted
+                .clip(&volume.description().grid.region(chunk))
+                .is_some_and(|part| self.covers(&part))
     }
 
     pub(super) fn apply(&self, item_size: usize, target: &Placement, out: &mut [u8]) -> Result<()> {
         for (patch, parts) in &self.0 {
-            let targets: Vec<Placement> = parts.iter().filter_map(|part| target.restrict(part)).collect();
+            let targets: Vec<Placement> = parts
+                .iter()
+                .filter_map(|part| target.restrict(part))
+                .collect();
             patch.visit(target.lattice(), item_size, &mut |source, values| {
-                targets.iter().for_each(|target| source.copy(values, target, out));
+                targets
+                    .iter()
+                    .for_each(|target| source.copy(values, target, out));
             })?;
         }
         Ok(())

@@ -42,11 +42,26 @@ impl Volume {
         let overlay = self.pending.lock().overlay(self, wanted);
         if !overlay.covers(wanted) {
             let loans = loans.filter(|_| overlay.is_empty());
-            let plan = reading.map(|reading| self.engine.sweeps.plan(self, wanted, reading, loans.is_some()));
+            let plan = reading.map(|reading| {
+                self.engine
+                    .sweeps
+                    .plan(self, wanted, reading, loans.is_some())
+            });
             let mut plan = plan.unwrap_or_default();
-            let prefetch: Vec<_> = self.as_cached(std::mem::take(&mut plan.prefetch).into_iter(), None).collect();
+            let prefetch: Vec<_> = self
+                .as_cached(std::mem::take(&mut plan.prefetch).into_iter(), None)
+                .collect();
             let units = self.as_cached(plan.units(self, wanted), Some(wanted));
-            self.read_units(units, &prefetch, &overlay, &mut Output { placement: &target, bytes: out, loans })?;
+            self.read_units(
+                units,
+                &prefetch,
+                &overlay,
+                &mut Output {
+                    placement: &target,
+                    bytes: out,
+                    loans,
+                },
+            )?;
         }
         overlay.apply(self.item_size(), &target, out)
     }
@@ -59,11 +74,18 @@ impl Volume {
         overlay: &Overlay,
         out: &mut Output,
     ) -> Result<()> {
-        let (wanted, window_bytes) = (out.placement.lattice(), self.engine.settings.cache_bytes / 8);
-        let mut units = units.filter(|unit| !overlay.hides(self, unit, wanted)).peekable();
+        let (wanted, window_bytes) = (
+            out.placement.lattice(),
+            self.engine.settings.cache_bytes / 8,
+        );
+        let mut units = units
+            .filter(|unit| !overlay.hides(self, unit, wanted))
+            .peekable();
         while units.peek().is_some() {
             let (mut window, mut bytes) = (Vec::new(), 0);
-            while let Some(unit) = units.next_if(|unit| bytes == 0 || bytes + self.unit_bytes(unit) <= window_bytes) {
+            while let Some(unit) =
+                units.next_if(|unit| bytes == 0 || bytes + self.unit_bytes(unit) <= window_bytes)
+            {
                 bytes += self.unit_bytes(&unit) + SLOT_BYTES;
                 window.push(unit);
             }
@@ -74,16 +96,22 @@ impl Volume {
             }
             for (number, unit) in window.iter().enumerate() {
                 // A load that was under way may be older than the record that vouches for these voxels.
-                if record_found
-                    .is_some_and(|found| self.wait(&slots[number..]).is_ok() && slots[number].value.wait().1 < found)
-                {
+                if record_found.is_some_and(|found| {
+                    self.wait(&slots[number..]).is_ok() && slots[number].value.wait().1 < found
+                }) {
                     slots[number] = self.request(std::slice::from_ref(unit), false).remove(0);
                 }
-                match (self.wait(&slots[number..]).and_then(|loaded| self.deliver(&slots[number], loaded, out)), unit) {
+                match (
+                    self.wait(&slots[number..])
+                        .and_then(|loaded| self.deliver(&slots[number], loaded, out)),
+                    unit,
+                ) {
                     // A band fails as a whole, but a bad chunk may fail only the reads that touch it.
                     (Err(_), Unit::Band(band)) => {
                         let part = wanted.clip(&band.region);
-                        let chunks = part.iter().flat_map(|part| self.description().grid.cells_touching(part));
+                        let chunks = part
+                            .iter()
+                            .flat_map(|part| self.description().grid.cells_touching(part));
                         self.read_units(Box::new(chunks.map(Unit::Chunk)), &[], overlay, out)?;
                     }
                     (outcome, _) => outcome.inspect_err(|error| self.engine.report(error))?,
@@ -103,23 +131,38 @@ impl Volume {
     }
 
     fn deliver(&self, slot: &Arc<Slot>, loaded: &Loaded, out: &mut Output) -> Result<()> {
-        let Output { placement: target, bytes: out, loans } = out;
+        let Output {
+            placement: target,
+            bytes: out,
+            loans,
+        } = out;
         match &loaded.content {
             Content::Fill => self.copy_fill(loaded.placement.lattice(), target, out),
             Content::Memory(voxels) => {
-                let Some(transfer) = loaded.placement.transfer(target) else { return Ok(()) };
+                let Some(transfer) = loaded.placement.transfer(target) else {
+                    return Ok(());
+                };
                 let most_pinned = self.engine.settings.cache_bytes as usize / 4;
-                if !loans.as_mut().is_some_and(|loans| loans.try_add(slot, &transfer, most_pinned)) {
+                if !loans
+                    .as_mut()
+                    .is_some_and(|loans| loans.try_add(slot, &transfer, most_pinned))
+                {
                     transfer.copy(voxels, out);
                 }
             }
-            Content::Disk(extent) => extent.read(&loaded.placement, target, out).at("the spill file")?,
+            Content::Disk(extent) => extent
+                .read(&loaded.placement, target, out)
+                .at("the spill file")?,
         }
         Ok(())
     }
 
     pub(super) fn copy_fill(&self, voxels: &Lattice, target: &Placement, out: &mut [u8]) {
-        Placement::constant(voxels.clone(), self.item_size()).copy(&self.description().fill, target, out);
+        Placement::constant(voxels.clone(), self.item_size()).copy(
+            &self.description().fill,
+            target,
+            out,
+        );
     }
 
     /// Checks recently used chunks against the storage, for files that stay open and that the
@@ -129,7 +172,10 @@ impl Volume {
         let mut watched = self.watched.lock();
         if watched.elapsed() >= self.refresh {
             *watched = std::time::Instant::now();
-            self.request(&self.engine.cache.expired(self.id, self.refresh, CHECKED), true);
+            self.request(
+                &self.engine.cache.expired(self.id, self.refresh, CHECKED),
+                true,
+            );
         }
     }
 }

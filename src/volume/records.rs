@@ -43,12 +43,19 @@ type Listings = HashMap<String, (Instant, Arc<HashSet<String>>)>;
 fn spell(numbers: &[u64]) -> String {
     match numbers {
         [] => "scalar".into(),
-        _ => numbers.iter().map(u64::to_string).collect::<Vec<_>>().join("x"),
+        _ => numbers
+            .iter()
+            .map(u64::to_string)
+            .collect::<Vec<_>>()
+            .join("x"),
     }
 }
 
 fn parse(text: &str, rank: usize) -> Option<Position> {
-    let numbers: Position = text.split('x').map_while(|number| number.parse().ok()).collect();
+    let numbers: Position = text
+        .split('x')
+        .map_while(|number| number.parse().ok())
+        .collect();
     (numbers.len() == rank && spell(&numbers) == text).then_some(numbers)
 }
 
@@ -56,7 +63,15 @@ impl Family {
     /// Of a box that is not empty.
     fn of(region: &Region) -> Self {
         let size = region.shape();
-        Self { phase: region.start.iter().zip(&size).map(|(start, len)| start % len).collect(), size }
+        Self {
+            phase: region
+                .start
+                .iter()
+                .zip(&size)
+                .map(|(start, len)| start % len)
+                .collect(),
+            size,
+        }
     }
 
     fn named(name: &str, shape: &[u64]) -> Option<Self> {
@@ -68,25 +83,46 @@ impl Family {
     }
 
     fn grid(&self, shape: &[u64]) -> Grid {
-        let offset = self.size.iter().zip(&self.phase).map(|(len, phase)| (len - phase) % len).collect();
-        Grid { shape: shape.into(), cell: self.size.clone(), offset }
+        let offset = self
+            .size
+            .iter()
+            .zip(&self.phase)
+            .map(|(len, phase)| (len - phase) % len)
+            .collect();
+        Grid {
+            shape: shape.into(),
+            cell: self.size.clone(),
+            offset,
+        }
     }
 
     fn cell_at(&self, start: &[u64]) -> Region {
-        Region::from_ranges(start.iter().zip(&self.size).map(|(&start, len)| start..start.saturating_add(*len)))
+        Region::from_ranges(
+            start
+                .iter()
+                .zip(&self.size)
+                .map(|(&start, len)| start..start.saturating_add(*len)),
+        )
     }
 
     /// The boxes of this family that overlap `region`, whether recorded or not.
     fn overlapping(&self, shape: &[u64], region: &Region) -> impl Iterator<Item = Region> + use<> {
         let (grid, size) = (self.grid(shape), self.size.clone());
-        grid.cells_of(region).positions().map(move |cell| grid.region(&cell)).filter(move |cell| cell.shape() == size)
+        grid.cells_of(region)
+            .positions()
+            .map(move |cell| grid.region(&cell))
+            .filter(move |cell| cell.shape() == size)
     }
 }
 
 impl Volume {
     /// A record vouches for the voxels in the store, so chunks that were read before this must be checked again.
     pub(super) fn record_last_found(&self) -> Option<Instant> {
-        self.records.lock().values().filter_map(|records| *records.found.lock()).max()
+        self.records
+            .lock()
+            .values()
+            .filter_map(|records| *records.found.lock())
+            .max()
     }
 }
 
@@ -94,7 +130,14 @@ impl Records {
     /// Other hosts' records may take `refresh` to show.
     pub(crate) fn new(array: Arc<dyn Array>, name: &str, refresh: Duration) -> Self {
         let directory = join(array.directory(), &format!(".slicefs/out/{name}/v1"));
-        Self { array, directory, refresh, expected: Mutex::default(), listings: Mutex::default(), found: None.into() }
+        Self {
+            array,
+            directory,
+            refresh,
+            expected: Mutex::default(),
+            listings: Mutex::default(),
+            found: None.into(),
+        }
     }
 
     fn shape(&self) -> &[u64] {
@@ -105,7 +148,11 @@ impl Records {
     fn place(&self, saved: &Region) -> (String, String, String) {
         let Family { size, phase } = Family::of(saved);
         let family = format!("{}_{}", spell(&size), spell(&phase));
-        (family.clone(), join(&self.directory, &family), spell(&saved.start))
+        (
+            family.clone(),
+            join(&self.directory, &family),
+            spell(&saved.start),
+        )
     }
 
     /// Call this once the voxels are in the store.
@@ -114,7 +161,11 @@ impl Records {
             return Ok(());
         }
         let (family, directory, name) = self.place(saved);
-        match self.array.storage().put_if(&join(&directory, &name), None, &[]) {
+        match self
+            .array
+            .storage()
+            .put_if(&join(&directory, &name), None, &[])
+        {
             Err(error) if error.kind() != Kind::Conflict => return Err(error),
             _ => {}
         }
@@ -130,7 +181,13 @@ impl Records {
     /// Counts a box as saved that is committed on this mount and not stored yet.
     pub(crate) fn expect(&self, saved: &Region) {
         if saved.count() > 0 {
-            *self.expected.lock().entry(Family::of(saved)).or_default().entry(saved.start.clone()).or_default() += 1;
+            *self
+                .expected
+                .lock()
+                .entry(Family::of(saved))
+                .or_default()
+                .entry(saved.start.clone())
+                .or_default() += 1;
         }
     }
 
@@ -153,7 +210,9 @@ impl Records {
     pub(crate) fn covers(&self, region: &Region) -> Result<bool> {
         let mut open = Vec::from_iter((region.count() > 0).then(|| region.clone()));
         while let Some(piece) = open.pop() {
-            let Some(saved) = self.holding(&piece)? else { return Ok(false) };
+            let Some(saved) = self.holding(&piece)? else {
+                return Ok(false);
+            };
             open.extend(piece.without(&saved));
         }
         Ok(true)
@@ -164,8 +223,9 @@ impl Records {
         let corner = Region::from_ranges(piece.start.iter().map(|&at| at..at + 1));
         let candidate = |family: &Family| family.overlapping(self.shape(), &corner).next();
         // A box stops being expected after it is recorded, so looking in this order misses none.
-        let expected = (self.expected.lock().iter())
-            .find_map(|(family, cells)| candidate(family).filter(|cell| cells.contains_key(&cell.start)));
+        let expected = (self.expected.lock().iter()).find_map(|(family, cells)| {
+            candidate(family).filter(|cell| cells.contains_key(&cell.start))
+        });
         if expected.is_some() {
             return Ok(expected);
         }
@@ -182,13 +242,18 @@ impl Records {
     }
 
     fn families(&self) -> Result<Vec<Family>> {
-        Ok(self.listing(&self.directory)?.iter().filter_map(|name| Family::named(name, self.shape())).collect())
+        Ok(self
+            .listing(&self.directory)?
+            .iter()
+            .filter_map(|name| Family::named(name, self.shape()))
+            .collect())
     }
 
     fn stored(&self, family: &Family) -> Result<impl Iterator<Item = Region>> {
         let (_, directory, _) = self.place(&family.cell_at(&family.phase));
         let entries = self.array.storage().list(&directory)?.into_iter();
-        Ok(entries.filter_map(|entry| Some(family.cell_at(&parse(&entry.name, family.size.len())?))))
+        Ok(entries
+            .filter_map(|entry| Some(family.cell_at(&parse(&entry.name, family.size.len())?))))
     }
 
     /// Visits every saved box, some perhaps twice.
@@ -217,14 +282,32 @@ impl Records {
     fn listing(&self, directory: &str) -> Result<Arc<HashSet<String>>> {
         // The lock is held while listing, so that a record added meanwhile is not lost from the copy.
         let mut listings = self.listings.lock();
-        if let Some((_, names)) = listings.get(directory).filter(|(when, _)| when.elapsed() < self.refresh) {
+        if let Some((_, names)) = listings
+            .get(directory)
+            .filter(|(when, _)| when.elapsed() < self.refresh)
+        {
             return Ok(names.clone());
         }
-        let names: HashSet<_> = self.array.storage().list(directory)?.into_iter().map(|entry| entry.name).collect();
-        if !names.is_empty() && listings.get(directory).is_none_or(|(_, known)| !names.is_subset(known)) {
+        let names: HashSet<_> = self
+            .array
+            .storage()
+            .list(directory)?
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect();
+        if !names.is_empty()
+            && listings
+                .get(directory)
+                .is_none_or(|(_, known)| !names.is_subset(known))
+        {
             *self.found.lock() = Some(Instant::now());
         }
-        Ok(listings.entry(directory.into()).insert_entry((Instant::now(), Arc::new(names))).get().1.clone())
+        Ok(listings
+            .entry(directory.into())
+            .insert_entry((Instant::now(), Arc::new(names)))
+            .get()
+            .1
+            .clone())
     }
 
     /// Afterwards no voxel of `region` counts as saved. What a record held beyond it still does.
@@ -234,14 +317,19 @@ impl Records {
         }
         self.listings.lock().clear();
         for family in self.families()? {
-            let cells: Vec<Region> = if family.grid(self.shape()).cells_of(region).count() <= MAX_LISTED {
-                family.overlapping(self.shape(), region).collect()
-            } else {
-                self.stored(&family)?.filter(|cell| cell.intersect(region).is_some()).collect()
-            };
+            let cells: Vec<Region> =
+                if family.grid(self.shape()).cells_of(region).count() <= MAX_LISTED {
+                    family.overlapping(self.shape(), region).collect()
+                } else {
+                    self.stored(&family)?
+                        .filter(|cell| cell.intersect(region).is_some())
+                        .collect()
+                };
             for cell in cells {
                 if self.is_recorded(&family, &cell)? {
-                    cell.without(region).iter().try_for_each(|rest| self.add(rest))?;
+                    cell.without(region)
+                        .iter()
+                        .try_for_each(|rest| self.add(rest))?;
                     let (_, directory, name) = self.place(&cell);
                     self.array.storage().delete(&join(&directory, &name))?;
                 }

@@ -26,14 +26,21 @@ impl Volume {
         }
         // What was fetched from afar or spilled to disk is too dear to risk.
         let is_cheap = !self.is_remote() && layer_bytes <= self.engine.settings.cache_bytes / 2;
-        let Some(spent) = spent.filter(|_| is_cheap && layer_bytes >= SMALLEST_RECYCLED) else { return };
+        let Some(spent) = spent.filter(|_| is_cheap && layer_bytes >= SMALLEST_RECYCLED) else {
+            return;
+        };
         *recycled = match &*recycled {
             Recycled::Nothing => Recycled::Within(spent.clone()),
             Recycled::Within(hull) => Recycled::Within(hull.hull(&spent)),
             Recycled::Regretted => return,
         };
         drop(recycled);
-        let chunks = self.description().grid.cells_touching(&(&spent).into()).map(|chunk| (chunk, None)).collect();
+        let chunks = self
+            .description()
+            .grid
+            .cells_touching(&(&spent).into())
+            .map(|chunk| (chunk, None))
+            .collect();
         self.replace_cached(&spent, chunks);
     }
 }

@@ -100,7 +100,10 @@ impl Volume {
                 objects.entry(object).or_default().push(patch.clone());
             }
         }
-        let changes: Vec<_> = objects.into_iter().map(|(object, patches)| Change { object, patches }).collect();
+        let changes: Vec<_> = objects
+            .into_iter()
+            .map(|(object, patches)| Change { object, patches })
+            .collect();
         let outcome = Mutex::new(Ok(()));
         self.rewrite(&changes, &outcome);
         self.note_change();
@@ -114,12 +117,19 @@ impl Volume {
         let batch_chunks = (batch_bytes as usize / self.chunk_bytes).max(1);
         let numbers: Vec<usize> = (0..changes.len()).collect();
         let groups: Vec<&[usize]> = match self.is_one_chunk_per_object() {
-            true => self.batches(&numbers, batch_chunks, |number| &changes[*number].object).collect(),
+            true => self
+                .batches(&numbers, batch_chunks, |number| &changes[*number].object)
+                .collect(),
             false => numbers.chunks(1).collect(),
         };
         // Twice the encoders, so that some groups encode while others wait for the storage.
-        let affordable = (settings.cache_bytes / 4 / (batch_chunks * self.chunk_bytes) as u64).max(1) as usize;
-        let lanes = if self.is_remote() { (2 * settings.threads).max(8) } else { 2 * settings.threads };
+        let affordable =
+            (settings.cache_bytes / 4 / (batch_chunks * self.chunk_bytes) as u64).max(1) as usize;
+        let lanes = if self.is_remote() {
+            (2 * settings.threads).max(8)
+        } else {
+            2 * settings.threads
+        };
         let lanes = lanes.min(affordable.saturating_mul(2));
         let at_once = lanes.min(groups.len()).max(1);
         let staging_bytes = (settings.cache_bytes / 3).max(8 << 20);
@@ -129,12 +139,24 @@ impl Volume {
             witness,
             batch_chunks,
             encoders: lanes.div_ceil(at_once).min(settings.threads),
-            requests: (if self.is_remote() { REMOTE_REQUESTS } else { 32 } / at_once).max(1),
+            requests: (if self.is_remote() {
+                REMOTE_REQUESTS
+            } else {
+                32
+            } / at_once)
+                .max(1),
             memory_left: staging_bytes.into(),
         };
-        let _loan = self.engine.cache.lend_memory((3 * batch_bytes * settings.threads as u64).min(
-            if self.is_one_chunk_per_object() { 2 * (changes.len() * self.chunk_bytes) as u64 } else { u64::MAX },
-        ));
+        let _loan = self
+            .engine
+            .cache
+            .lend_memory((3 * batch_bytes * settings.threads as u64).min(
+                if self.is_one_chunk_per_object() {
+                    2 * (changes.len() * self.chunk_bytes) as u64
+                } else {
+                    u64::MAX
+                },
+            ));
         fan_out(at_once, &groups, |group| round.rewrite_group(group));
     }
 
@@ -145,14 +167,25 @@ impl Volume {
         at_most: usize,
         chunk: impl Fn(&T) -> &'a Position,
     ) -> impl Iterator<Item = &'a [T]> {
-        let row_axis = self.description().grid.cells().shape().iter().rposition(|cells| *cells > 1).unwrap_or(0);
+        let row_axis = self
+            .description()
+            .grid
+            .cells()
+            .shape()
+            .iter()
+            .rposition(|cells| *cells > 1)
+            .unwrap_or(0);
         let rows = items.chunk_by(move |a, b| chunk(a)[..row_axis] == chunk(b)[..row_axis]);
         rows.flat_map(move |row| row.chunks(row.len().div_ceil(row.len().div_ceil(at_most))))
     }
 
     fn apply_metadata_edit(&self) -> Result<()> {
         retry_conflicts(|| match self.array.metadata_edit()? {
-            Some(edit) => self.array.storage().put_if(&edit.key, edit.expected.as_ref(), &edit.bytes).map(drop),
+            Some(edit) => self
+                .array
+                .storage()
+                .put_if(&edit.key, edit.expected.as_ref(), &edit.bytes)
+                .map(drop),
             None => Ok(()),
         })
     }
@@ -176,25 +209,35 @@ impl Round<'_> {
             conflict
         });
         if let Err(error) = outcome {
-            left.into_iter().for_each(|number| self.witness.finished(number, Err(error.clone())));
+            left.into_iter()
+                .for_each(|number| self.witness.finished(number, Err(error.clone())));
         }
     }
 
     fn attempt(&self, numbers: &[usize]) -> Vec<Result<Version>> {
         let volume = self.volume;
         let lookups = if volume.is_remote() { self.requests } else { 1 };
-        let located = fan_out(lookups, numbers, |number| volume.array.locate(&self.changes[*number].object));
+        let located = fan_out(lookups, numbers, |number| {
+            volume.array.locate(&self.changes[*number].object)
+        });
         let mut tasks = Vec::new();
         for (member, (number, old)) in numbers.iter().zip(&located).enumerate() {
-            tasks.extend(old.iter().flat_map(|old| volume.tasks(&self.changes[*number], member, old)));
+            tasks.extend(
+                old.iter()
+                    .flat_map(|old| volume.tasks(&self.changes[*number], member, old)),
+            );
         }
         let batches: Vec<_> = self.batches(&tasks);
         let keeps_decoded = batches.len() == 1;
-        let encoded = fan_out(self.encoders, &batches, |batch| self.encode(batch, lookups, keeps_decoded));
+        let encoded = fan_out(self.encoders, &batches, |batch| {
+            self.encode(batch, lookups, keeps_decoded)
+        });
 
         let mut parked_bytes = 0;
-        let mut staged: Vec<Result<Staging>> =
-            located.iter().map(|old| old.clone().map(|_| Staging::default())).collect();
+        let mut staged: Vec<Result<Staging>> = located
+            .iter()
+            .map(|old| old.clone().map(|_| Staging::default()))
+            .collect();
         for (task, outcome) in tasks.iter().zip(encoded.into_iter().flatten()) {
             if let Ok((Parked::Memory(bytes), _)) = &outcome {
                 parked_bytes += bytes.len() as u64;
@@ -214,15 +257,22 @@ impl Round<'_> {
         let sync = SharedSync::default();
         let outcomes = fan_out(self.requests, &members, |((number, old), staging)| {
             edited.clone()?;
-            let (old, staging) = (old.as_ref().map_err(Error::clone)?, staging.as_ref().map_err(Error::clone)?);
+            let (old, staging) = (
+                old.as_ref().map_err(Error::clone)?,
+                staging.as_ref().map_err(Error::clone)?,
+            );
             self.replace(**number, old, staging, &sync)
         });
         let synced = sync.finish();
-        let outcomes: Vec<_> =
-            outcomes.into_iter().map(|outcome| outcome.and_then(|version| synced.clone().map(|()| version))).collect();
+        let outcomes: Vec<_> = outcomes
+            .into_iter()
+            .map(|outcome| outcome.and_then(|version| synced.clone().map(|()| version)))
+            .collect();
         for (staging, outcome) in staged.into_iter().zip(&outcomes) {
             // Also after a failure, which may have come when the object was already replaced.
-            staging.into_iter().for_each(|staging| self.update_cache(staging, outcome.as_ref().ok()));
+            staging
+                .into_iter()
+                .for_each(|staging| self.update_cache(staging, outcome.as_ref().ok()));
         }
         self.memory_left.fetch_add(parked_bytes, Relaxed);
         outcomes
@@ -230,53 +280,100 @@ impl Round<'_> {
 
     fn batches<'t>(&self, tasks: &'t [Task<'t>]) -> Vec<&'t [Task<'t>]> {
         let numbers: Vec<usize> = (0..tasks.len()).collect();
-        let runs = self.volume.batches(&numbers, self.batch_chunks, |number| &tasks[*number].chunk);
+        let runs = self
+            .volume
+            .batches(&numbers, self.batch_chunks, |number| &tasks[*number].chunk);
         runs.map(|run| &tasks[run[0]..][..run.len()]).collect()
     }
 
-    fn encode(&self, batch: &[Task], lookups: usize, keeps_decoded: bool) -> Vec<Result<(Parked, Option<Buffer>)>> {
+    fn encode(
+        &self,
+        batch: &[Task],
+        lookups: usize,
+        keeps_decoded: bool,
+    ) -> Vec<Result<(Parked, Option<Buffer>)>> {
         let (volume, engine) = (self.volume, &self.volume.engine);
         let bases = volume.fetch_bases(batch, lookups);
         let _permit = engine.encoders.acquire();
         let encode = |(task, voxels): (&Task, Result<Buffer>)| {
             let voxels = voxels?;
             let encoded = volume.array.encode(&task.chunk, &voxels);
-            let encoded = encoded.map_err(|cause| cause.within(volume.array.storage().address(&task.old.key)))?;
+            let encoded = encoded
+                .map_err(|cause| cause.within(volume.array.storage().address(&task.old.key)))?;
             engine.counters.chunks_encoded.fetch_add(1, Relaxed);
-            let is_read = keeps_decoded && engine.cache.contains(volume.id, &Unit::Chunk(task.chunk.clone()));
+            let is_read = keeps_decoded
+                && engine
+                    .cache
+                    .contains(volume.id, &Unit::Chunk(task.chunk.clone()));
             Ok((self.park(encoded)?, is_read.then_some(voxels)))
         };
-        batch.iter().zip(volume.compose(batch, bases)).map(encode).collect()
+        batch
+            .iter()
+            .zip(volume.compose(batch, bases))
+            .map(encode)
+            .collect()
     }
 
     fn park(&self, encoded: Bytes) -> Result<Parked> {
-        match self.memory_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(encoded.len() as u64)) {
+        match self.memory_left.fetch_update(Relaxed, Relaxed, |left| {
+            left.checked_sub(encoded.len() as u64)
+        }) {
             Ok(_) => Ok(Parked::Memory(encoded)),
-            Err(_) => Ok(Parked::Disk(self.volume.engine.spill.write(&encoded)?, encoded.len())),
+            Err(_) => Ok(Parked::Disk(
+                self.volume.engine.spill.write(&encoded)?,
+                encoded.len(),
+            )),
         }
     }
 
-    fn replace(&self, number: usize, old: &Located, staging: &Staging, sync: &SharedSync) -> Result<Version> {
+    fn replace(
+        &self,
+        number: usize,
+        old: &Located,
+        staging: &Staging,
+        sync: &SharedSync,
+    ) -> Result<Version> {
         let array = &self.volume.array;
         if staging.indexes.is_empty() {
-            return Err(error!(Invalid, "{}: the write touches none of its chunks", array.storage().address(&old.key)));
+            return Err(error!(
+                Invalid,
+                "{}: the write touches none of its chunks",
+                array.storage().address(&old.key)
+            ));
         }
         let write = &mut |sink: &mut dyn Sink| array.assemble(old, staging, sink);
         let staged = &mut |receipt| self.witness.staged(number, receipt);
         let expected = old.version.as_ref();
-        array.storage().replace(&old.key, Replacement { expected, write, staged, shared_sync: Some(sync) })
+        array.storage().replace(
+            &old.key,
+            Replacement {
+                expected,
+                write,
+                staged,
+                shared_sync: Some(sync),
+            },
+        )
     }
 
     fn update_cache(&self, staging: Staging, version: Option<&Version>) {
         let volume = self.volume;
-        let regions = staging.indexes.iter().map(|chunk| volume.description().grid.region(chunk));
-        let Some(hull) = regions.reduce(|hull, region| hull.hull(&region)) else { return };
-        let chunks = staging.indexes.into_iter().zip(staging.decoded).map(|(chunk, voxels)| {
-            let loaded = voxels
-                .zip(version)
-                .map(|(voxels, version)| volume.loaded_chunk(&chunk, Some(voxels), Some(version.clone())));
-            (chunk, loaded)
-        });
+        let regions = staging
+            .indexes
+            .iter()
+            .map(|chunk| volume.description().grid.region(chunk));
+        let Some(hull) = regions.reduce(|hull, region| hull.hull(&region)) else {
+            return;
+        };
+        let chunks = staging
+            .indexes
+            .into_iter()
+            .zip(staging.decoded)
+            .map(|(chunk, voxels)| {
+                let loaded = voxels.zip(version).map(|(voxels, version)| {
+                    volume.loaded_chunk(&chunk, Some(voxels), Some(version.clone()))
+                });
+                (chunk, loaded)
+            });
         volume.replace_cached(&hull, chunks.collect());
     }
 }

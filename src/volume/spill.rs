@@ -42,42 +42,78 @@ pub(super) struct Extent {
 
 impl Spill {
     pub(super) fn new(directory: PathBuf) -> Arc<Self> {
-        Arc::new(Self { directory, space: Mutex::default() })
+        Arc::new(Self {
+            directory,
+            space: Mutex::default(),
+        })
     }
 
     pub(super) fn name(&self) -> String {
-        format!("the spill file in {} (--spill-dir)", self.directory.display())
+        format!(
+            "the spill file in {} (--spill-dir)",
+            self.directory.display()
+        )
     }
 
     pub(super) fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<Extent> {
         let extent = self.allocate((bytes.len() as u64).next_power_of_two().max(4096))?;
-        extent.file.write_all_at(bytes, extent.offset).at(self.name())?;
+        extent
+            .file
+            .write_all_at(bytes, extent.offset)
+            .at(self.name())?;
         Ok(extent)
     }
 
     fn allocate(self: &Arc<Self>, size: u64) -> Result<Extent> {
         let mut space = self.space.lock();
         if let Some((file, offset)) = space.free.get_mut(&size).and_then(VecDeque::pop_front) {
-            return Ok(Extent { spill: self.clone(), file, offset, size });
+            return Ok(Extent {
+                spill: self.clone(),
+                file,
+                offset,
+                size,
+            });
         }
-        let (file, end) = match (space.files.len() == FILES).then(|| space.files.pop_front()).flatten() {
+        let (file, end) = match (space.files.len() == FILES)
+            .then(|| space.files.pop_front())
+            .flatten()
+        {
             Some(next) => next,
-            None => (Arc::new(tempfile::tempfile_in(&self.directory).at(self.name())?), 0),
+            None => (
+                Arc::new(tempfile::tempfile_in(&self.directory).at(self.name())?),
+                0,
+            ),
         };
         let offset = end.next_multiple_of(size);
         space.files.push_back((file.clone(), offset + size));
-        Ok(Extent { spill: self.clone(), file, offset, size })
+        Ok(Extent {
+            spill: self.clone(),
+            file,
+            offset,
+            size,
+        })
     }
 }
 
 impl Extent {
     /// Copies the voxels that the file, laid out as `placement`, shares with `out`, laid out as `target`.
-    pub(super) fn read(&self, placement: &Placement, target: &Placement, out: &mut [u8]) -> io::Result<()> {
-        let Some(part) = placement.restrict(target.lattice()) else { return Ok(()) };
-        let transfer = part.transfer(target).filter(|transfer| transfer.piece_len() >= SHORTEST_SCATTERED);
+    pub(super) fn read(
+        &self,
+        placement: &Placement,
+        target: &Placement,
+        out: &mut [u8],
+    ) -> io::Result<()> {
+        let Some(part) = placement.restrict(target.lattice()) else {
+            return Ok(());
+        };
+        let transfer = part
+            .transfer(target)
+            .filter(|transfer| transfer.piece_len() >= SHORTEST_SCATTERED);
         match transfer.and_then(|transfer| rows_in_order(&transfer, out)) {
             Some(mut rows) => read_rows(&self.file, &mut rows, part.byte_range().start),
-            None => visit_file(&self.file, &part, &mut |part, voxels| part.copy(voxels, target, out)),
+            None => visit_file(&self.file, &part, &mut |part, voxels| {
+                part.copy(voxels, target, out)
+            }),
         }
     }
 }
@@ -87,7 +123,9 @@ fn rows_in_order<'a>(transfer: &Transfer, mut out: &'a mut [u8]) -> Option<Vec<I
     let (pieces, len) = (transfer.pieces(), transfer.piece_len());
     let (mut rows, mut done) = (Vec::with_capacity(pieces.len()), 0);
     for (number, &(from, to)) in pieces.iter().enumerate() {
-        let gap = to.checked_sub(done).filter(|_| from == pieces[0].0 + number * len)?;
+        let gap = to
+            .checked_sub(done)
+            .filter(|_| from == pieces[0].0 + number * len)?;
         let (row, rest) = out[gap..].split_at_mut(len);
         rows.push(IoSliceMut::new(row));
         (out, done) = (rest, to + len);
@@ -112,6 +150,12 @@ impl Drop for Extent {
         // Where holes cannot be punched, the space is still reused.
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = rustix::fs::fallocate(&self.file, hole, self.offset, self.size);
-        self.spill.space.lock().free.entry(self.size).or_default().push_back((self.file.clone(), self.offset));
+        self.spill
+            .space
+            .lock()
+            .free
+            .entry(self.size)
+            .or_default()
+            .push_back((self.file.clone(), self.offset));
     }
 }

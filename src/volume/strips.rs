@@ -35,13 +35,16 @@ impl Strips {
         let bytes = (settings.cache_bytes / 8 / settings.threads.max(1) as u64).min(LARGEST_STRIP);
         let chunks = (bytes / about.chunk_bytes() as u64).min(cells[axis]);
         let is_lent = |chunks: u64| chunks * row_bytes >= SHORTEST_LOAN as u64;
-        let factors: Position = (0..cells.len()).map(|along| if along == axis { chunks } else { 1 }).collect();
-        (!array.storage().is_remote() && !is_lent(1) && (is_lent(chunks) || chunks == cells[axis])).then(|| Self {
-            grid: about.grid.coarsened(&factors),
-            axis,
-            chunks,
-            are_used: false.into(),
-        })
+        let factors: Position = (0..cells.len())
+            .map(|along| if along == axis { chunks } else { 1 })
+            .collect();
+        (!array.storage().is_remote() && !is_lent(1) && (is_lent(chunks) || chunks == cells[axis]))
+            .then(|| Self {
+                grid: about.grid.coarsened(&factors),
+                axis,
+                chunks,
+                are_used: false.into(),
+            })
     }
 
     /// Whether a reader of `file` needs whole strips of `layer`, and enough to keep `threads` busy.
@@ -49,7 +52,11 @@ impl Strips {
         let suit = layer.shape()[self.axis] == self.grid.shape[self.axis]
             && file.axes().iter().flatten().is_sorted()
             && file.spans()[self.axis..].iter().all(|span| span.step == 1)
-            && file.spans().iter().zip(&self.grid.cell).all(|(span, cell)| span.step.unsigned_abs() <= *cell)
+            && file
+                .spans()
+                .iter()
+                .zip(&self.grid.cell)
+                .all(|(span, cell)| span.step.unsigned_abs() <= *cell)
             && self.grid.cells_of(layer).count() >= 2 * threads as u64;
         self.are_used.fetch_or(suit, Relaxed);
         suit
@@ -62,7 +69,11 @@ impl Strips {
     }
 
     fn unit(&self, cell: &[u64]) -> Unit {
-        Unit::Band(Box::new(Band { region: self.grid.region(cell), axis: 0, on_disk: false }))
+        Unit::Band(Box::new(Band {
+            region: self.grid.region(cell),
+            axis: 0,
+            on_disk: false,
+        }))
     }
 
     fn is_strip(&self, unit: &Unit) -> bool {
@@ -85,16 +96,24 @@ impl Volume {
         units: impl Iterator<Item = Unit> + 'a,
         wanted: Option<&'a Lattice>,
     ) -> Box<dyn Iterator<Item = Unit> + 'a> {
-        let Some(strips) = self.strips.as_ref().filter(|strips| strips.are_used.load(Relaxed)) else {
+        let Some(strips) = self
+            .strips
+            .as_ref()
+            .filter(|strips| strips.are_used.load(Relaxed))
+        else {
             return Box::new(units);
         };
-        let (grid, is_cached) = (&self.description().grid, |unit: &Unit| self.engine.cache.contains(self.id, unit));
+        let (grid, is_cached) = (&self.description().grid, |unit: &Unit| {
+            self.engine.cache.contains(self.id, unit)
+        });
         let mut last: Option<(Position, bool)> = None;
         Box::new(units.flat_map(move |unit| -> SmallVec<[Unit; 1]> {
             match &unit {
                 Unit::Chunk(chunk) => {
                     let cell = strips.cell_of(chunk);
-                    if let Some((_, is_exchanged)) = last.as_ref().filter(|(known, _)| *known == cell) {
+                    if let Some((_, is_exchanged)) =
+                        last.as_ref().filter(|(known, _)| *known == cell)
+                    {
                         return (!is_exchanged).then_some(unit).into_iter().collect();
                     }
                     let strip = Some(strips.unit(&cell)).filter(is_cached);
@@ -107,7 +126,11 @@ impl Volume {
                     if !chunks(&whole).any(|chunk| is_cached(&chunk)) {
                         return smallvec![unit];
                     }
-                    whole.intersect(wanted.unwrap_or(&whole)).iter().flat_map(chunks).collect()
+                    whole
+                        .intersect(wanted.unwrap_or(&whole))
+                        .iter()
+                        .flat_map(chunks)
+                        .collect()
                 }
                 Unit::Band(_) => smallvec![unit],
             }

@@ -47,7 +47,11 @@ struct Banding {
 impl Banding {
     fn unit(&self, cell: &[u64]) -> Option<Unit> {
         let region = self.grid.region(cell).intersect(&self.layer)?;
-        Some(Unit::Band(Box::new(Band { region, axis: self.axis, on_disk: self.on_disk })))
+        Some(Unit::Band(Box::new(Band {
+            region,
+            axis: self.axis,
+            on_disk: self.on_disk,
+        })))
     }
 }
 
@@ -60,19 +64,38 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn units<'a>(&self, volume: &'a Volume, wanted: &Lattice) -> Box<dyn Iterator<Item = Unit> + 'a> {
+    pub(super) fn units<'a>(
+        &self,
+        volume: &'a Volume,
+        wanted: &Lattice,
+    ) -> Box<dyn Iterator<Item = Unit> + 'a> {
         let grid = &volume.description().grid;
-        let Some(banding) = &self.banding else { return Box::new(grid.cells_touching(wanted).map(Unit::Chunk)) };
+        let Some(banding) = &self.banding else {
+            return Box::new(grid.cells_touching(wanted).map(Unit::Chunk));
+        };
         // A read of several planes may reach into the next layer.
-        let banding = Banding { layer: banding.layer.hull(&grid.enclosing(&wanted.bounds())), ..banding.clone() };
+        let banding = Banding {
+            layer: banding.layer.hull(&grid.enclosing(&wanted.bounds())),
+            ..banding.clone()
+        };
         let (wanted, loads_bands) = (wanted.clone(), self.loads_bands);
-        let bands = banding.grid.cells_touching(&wanted).filter_map(move |cell| banding.unit(&cell));
+        let bands = banding
+            .grid
+            .cells_touching(&wanted)
+            .filter_map(move |cell| banding.unit(&cell));
         Box::new(bands.flat_map(move |unit| match &unit {
             Unit::Band(band) if !loads_bands && !volume.engine.cache.contains(volume.id, &unit) => {
-                let touched: Vec<_> =
-                    wanted.clip(&band.region).iter().flat_map(|part| grid.cells_touching(part)).collect();
+                let touched: Vec<_> = wanted
+                    .clip(&band.region)
+                    .iter()
+                    .flat_map(|part| grid.cells_touching(part))
+                    .collect();
                 let is_all = touched.len() as u64 == grid.cells_of(&band.region).count();
-                if is_all { vec![unit] } else { touched.into_iter().map(Unit::Chunk).collect() }
+                if is_all {
+                    vec![unit]
+                } else {
+                    touched.into_iter().map(Unit::Chunk).collect()
+                }
             }
             _ => vec![unit],
         }))
@@ -102,13 +125,19 @@ impl Sweep {
     /// How far `plane` lies from this one's, if it differs along the axis alone.
     fn distance(&self, volume: u64, plane: &Lattice) -> Option<i64> {
         let is_parallel = |axis: usize| axis == self.axis || self.plane.0[axis] == plane.0[axis];
-        (self.volume == volume && (0..plane.0.len()).all(is_parallel) && plane.0[self.axis].len == 1)
+        (self.volume == volume
+            && (0..plane.0.len()).all(is_parallel)
+            && plane.0[self.axis].len == 1)
             .then(|| plane.0[self.axis].start as i64 - self.plane.0[self.axis].start as i64)
     }
 
     /// Whether it is in the layer that `follower` would prefetch, and so decode again, in another form.
     fn holds_layer_after(&self, follower: &Self) -> bool {
-        let (lower, upper) = if follower.step < 0 { (self, follower) } else { (follower, self) };
+        let (lower, upper) = if follower.step < 0 {
+            (self, follower)
+        } else {
+            (follower, self)
+        };
         self.is_banded != follower.is_banded
             && self.axis == follower.axis
             && self.distance(follower.volume, &follower.plane).is_some()
@@ -120,37 +149,64 @@ impl Sweep {
 pub(super) struct Sweeps(Mutex<Vec<Sweep>>);
 
 impl Sweeps {
-    pub(super) fn plan(&self, volume: &Volume, wanted: &Lattice, reading: Reading, can_lend: bool) -> Plan {
+    pub(super) fn plan(
+        &self,
+        volume: &Volume,
+        wanted: &Lattice,
+        reading: Reading,
+        can_lend: bool,
+    ) -> Plan {
         let grid = &volume.description().grid;
-        let Some((plane, axis)) = plane_of(grid, wanted, reading.file) else { return Plan::default() };
+        let Some((plane, axis)) = plane_of(grid, wanted, reading.file) else {
+            return Plan::default();
+        };
         let mut sweeps = self.0.lock();
         let (mut sweep, finished) = follow(&mut sweeps, volume, plane, axis);
         let in_memory = cached_bytes(sweeps.iter()).saturating_add(sweep.layer_bytes);
         let fits = |bytes: u64| bytes <= room_for_layers(volume);
         if sweep.cells.count() == 0 {
-            let cuts_rows = grid.cell[axis] > SAMPLES && grid.cell[axis + 1..].iter().all(|len| *len == 1);
-            sweep.is_banded = (!fits(in_memory) || (cuts_rows && sweep.layer_bytes >= SMALLEST_REARRANGED))
+            let cuts_rows =
+                grid.cell[axis] > SAMPLES && grid.cell[axis + 1..].iter().all(|len| *len == 1);
+            sweep.is_banded = (!fits(in_memory)
+                || (cuts_rows && sweep.layer_bytes >= SMALLEST_REARRANGED))
                 && sweep.layer_bytes > volume.chunk_bytes as u64 + SLOT_BYTES;
         }
         let (banding, has_room_ahead) = match sweep.is_banded {
             true => banding(volume, &sweep, &sweeps),
             false => {
-                let strips = can_lend.then(|| strips(volume, &sweep, reading.file)).flatten();
+                let strips = can_lend
+                    .then(|| strips(volume, &sweep, reading.file))
+                    .flatten();
                 (strips, fits(in_memory.saturating_add(sweep.layer_bytes)))
             }
         };
-        let has_room_ahead = has_room_ahead && !sweeps.iter().any(|other| other.holds_layer_after(&sweep));
-        let prefetch = prefetch(&mut sweep, volume, banding.as_ref(), wanted, reading, has_room_ahead);
+        let has_room_ahead =
+            has_room_ahead && !sweeps.iter().any(|other| other.holds_layer_after(&sweep));
+        let prefetch = prefetch(
+            &mut sweep,
+            volume,
+            banding.as_ref(),
+            wanted,
+            reading,
+            has_room_ahead,
+        );
         let loads_bands = reading.is_sequential || sweep.step != 0;
         let is_alone = sweeps.iter().all(|other| other.volume != volume.id);
-        let is_last =
-            if sweep.step > 0 { sweep.layer.end[axis] == grid.shape[axis] } else { sweep.layer.start[axis] == 0 };
+        let is_last = if sweep.step > 0 {
+            sweep.layer.end[axis] == grid.shape[axis]
+        } else {
+            sweep.layer.start[axis] == 0
+        };
         let spent = finished.filter(|_| is_alone && has_room_ahead && !is_last);
         let (layer, layer_bytes) = (sweep.layer.clone(), sweep.layer_bytes);
         sweeps.push(sweep);
         drop(sweeps);
         volume.recycle(&layer, spent, layer_bytes);
-        Plan { banding, loads_bands, prefetch }
+        Plan {
+            banding,
+            loads_bands,
+            prefetch,
+        }
     }
 }
 
@@ -160,7 +216,9 @@ fn room_for_layers(volume: &Volume) -> u64 {
 
 /// What the layers that are cached whole take.
 fn cached_bytes<'a>(sweeps: impl Iterator<Item = &'a Sweep>) -> u64 {
-    sweeps.filter(|sweep| !sweep.is_banded).fold(0, |sum, sweep| sum.saturating_add(sweep.layer_bytes))
+    sweeps
+        .filter(|sweep| !sweep.is_banded)
+        .fold(0, |sum, sweep| sum.saturating_add(sweep.layer_bytes))
 }
 
 /// The plane of `file` that `wanted` starts in, and the axis that a reader will move along.
@@ -168,56 +226,128 @@ fn plane_of(grid: &Grid, wanted: &Lattice, file: &Selection) -> Option<(Lattice,
     let mut plane = file.lattice();
     let mut in_plane = smallvec::SmallVec::<[usize; 4]>::new();
     for &axis in file.axes().iter().rev().flatten() {
-        if in_plane.iter().filter(|&&axis| plane.0[axis].len > SAMPLES).count() < 2 {
+        if in_plane
+            .iter()
+            .filter(|&&axis| plane.0[axis].len > SAMPLES)
+            .count()
+            < 2
+        {
             in_plane.push(axis);
         }
     }
     let across = (0..plane.0.len()).filter(|axis| !in_plane.contains(axis));
-    across.clone().for_each(|axis| plane.0[axis] = Run { start: wanted.0[axis].start, step: 1, len: 1 });
-    let axis = across.max_by_key(|&axis| (grid.cell[axis].min(grid.shape[axis]), grid.shape[axis] > 1))?;
+    across.clone().for_each(|axis| {
+        plane.0[axis] = Run {
+            start: wanted.0[axis].start,
+            step: 1,
+            len: 1,
+        }
+    });
+    let axis =
+        across.max_by_key(|&axis| (grid.cell[axis].min(grid.shape[axis]), grid.shape[axis] > 1))?;
     Some((plane, axis))
 }
 
 /// Takes out the sweep that `plane` continues, or starts one. Also gives the layer that it has
 /// just left, if it read all of that.
-fn follow(sweeps: &mut Vec<Sweep>, volume: &Volume, plane: Lattice, axis: usize) -> (Sweep, Option<Region>) {
+fn follow(
+    sweeps: &mut Vec<Sweep>,
+    volume: &Volume,
+    plane: Lattice,
+    axis: usize,
+) -> (Sweep, Option<Region>) {
     let used = Instant::now();
     sweeps.retain(|sweep| used.duration_since(sweep.used) < FORGOTTEN_AFTER);
     let grid = &volume.description().grid;
     let layer = grid.enclosing(&plane.bounds());
     let is_near = |sweep: &Sweep, distance: i64| distance.abs() <= 2 || distance == sweep.step;
-    let candidates = sweeps.iter().enumerate().filter(|(_, sweep)| sweep.axis == axis);
+    let candidates = sweeps
+        .iter()
+        .enumerate()
+        .filter(|(_, sweep)| sweep.axis == axis);
     let nearest = candidates
         .filter_map(|(number, sweep)| Some((number, sweep, sweep.distance(volume.id, &plane)?)))
         .filter(|(_, sweep, distance)| sweep.layer == layer || is_near(sweep, *distance))
         .min_by_key(|(_, sweep, distance)| (sweep.layer != layer, distance.abs()))
-        .map(|(number, sweep, distance)| (number, if is_near(sweep, distance) { distance } else { 0 }));
+        .map(|(number, sweep, distance)| {
+            (
+                number,
+                if is_near(sweep, distance) {
+                    distance
+                } else {
+                    0
+                },
+            )
+        });
     if let Some((number, moved)) = nearest {
         let sweep = sweeps.remove(number);
         let step = if moved == 0 { sweep.step } else { moved };
         let passed = sweep.passed + u64::from(moved.abs() == 1);
         let shape = sweep.layer.shape();
         // Other channels in the same chunks are still to be read.
-        let has_more = (0..shape.len()).any(|other| other != axis && plane.0[other].len == 1 && shape[other] > 1);
-        let finished = (sweep.layer != layer && passed == shape[axis] && !has_more).then(|| sweep.layer.clone());
+        let has_more = (0..shape.len())
+            .any(|other| other != axis && plane.0[other].len == 1 && shape[other] > 1);
+        let finished = (sweep.layer != layer && passed == shape[axis] && !has_more)
+            .then(|| sweep.layer.clone());
         let passed = if sweep.layer == layer { passed } else { 0 };
-        return (Sweep { plane, layer, used, step, passed, ..sweep }, finished);
+        return (
+            Sweep {
+                plane,
+                layer,
+                used,
+                step,
+                passed,
+                ..sweep
+            },
+            finished,
+        );
     }
     if sweeps.len() == FOLLOWED {
         sweeps.remove(0);
     }
-    let chunks =
-        grid.cells_of(&layer).shape().iter().zip(&plane.0).map(|(cells, run)| run.len.min(*cells)).product::<u64>();
+    let chunks = grid
+        .cells_of(&layer)
+        .shape()
+        .iter()
+        .zip(&plane.0)
+        .map(|(cells, run)| run.len.min(*cells))
+        .product::<u64>();
     let layer_bytes = chunks.saturating_mul(volume.chunk_bytes as u64 + SLOT_BYTES);
-    let (volume, cells, (is_banded, step, passed, requested)) = (volume.id, Region::whole(&[0]), Default::default());
-    (Sweep { volume, axis, plane, layer, layer_bytes, is_banded, step, passed, cells, requested, used }, None)
+    let (volume, cells, (is_banded, step, passed, requested)) =
+        (volume.id, Region::whole(&[0]), Default::default());
+    (
+        Sweep {
+            volume,
+            axis,
+            plane,
+            layer,
+            layer_bytes,
+            is_banded,
+            step,
+            passed,
+            cells,
+            requested,
+            used,
+        },
+        None,
+    )
 }
 
 /// Strips, as the bands of a layer that fits in the cache.
 fn strips(volume: &Volume, sweep: &Sweep, file: &Selection) -> Option<Banding> {
-    let strips = volume.strips.as_ref().filter(|_| sweep.layer_bytes >= SMALLEST_REARRANGED)?;
-    let banding = || Banding { grid: strips.grid.clone(), axis: 0, on_disk: false, layer: sweep.layer.clone() };
-    strips.suit(file, &sweep.layer, volume.workers().count).then(banding)
+    let strips = volume
+        .strips
+        .as_ref()
+        .filter(|_| sweep.layer_bytes >= SMALLEST_REARRANGED)?;
+    let banding = || Banding {
+        grid: strips.grid.clone(),
+        axis: 0,
+        on_disk: false,
+        layer: sweep.layer.clone(),
+    };
+    strips
+        .suit(file, &sweep.layer, volume.workers().count)
+        .then(banding)
 }
 
 /// The bands for a wide layer that shares the room with others, and whether the next fit as well.
@@ -230,9 +360,20 @@ fn banding(volume: &Volume, sweep: &Sweep, others: &[Sweep]) -> (Option<Banding>
     // Rounded, so that readers who come and go seldom change the cut and orphan what is cached.
     let sharers = (moving().filter(|other| other.is_banded).count() as u64 + 1).next_power_of_two();
     let planes_in = |bytes: u64| (bytes - bytes / 32) / sharers / plane_bytes;
-    let (on_disk, full_depth) = (planes_in(engine.cache.disk_room()), grid.cell[axis].min(grid.shape[axis]));
-    let taken = if on_disk >= full_depth { cached_bytes(others.iter()) } else { cached_bytes(moving()) };
-    let in_memory = planes_in(room_for_layers(volume).saturating_sub(taken).min(engine.settings.cache_bytes / 4 * 3));
+    let (on_disk, full_depth) = (
+        planes_in(engine.cache.disk_room()),
+        grid.cell[axis].min(grid.shape[axis]),
+    );
+    let taken = if on_disk >= full_depth {
+        cached_bytes(others.iter())
+    } else {
+        cached_bytes(moving())
+    };
+    let in_memory = planes_in(
+        room_for_layers(volume)
+            .saturating_sub(taken)
+            .min(engine.settings.cache_bytes / 4 * 3),
+    );
     let spills = in_memory < full_depth && on_disk > in_memory;
     let room = if spills { on_disk } else { in_memory.max(1) };
     let depth = if room >= full_depth {
@@ -241,18 +382,27 @@ fn banding(volume: &Volume, sweep: &Sweep, others: &[Sweep]) -> (Option<Banding>
         full_depth.div_ceil(full_depth.div_ceil(room).next_power_of_two())
     };
 
-    let band_bytes = (engine.settings.cache_bytes / (4 * volume.workers().count as u64)).min(LARGEST_BAND);
+    let band_bytes =
+        (engine.settings.cache_bytes / (4 * volume.workers().count as u64)).min(LARGEST_BAND);
     let mut chunks = (band_bytes / volume.chunk_bytes as u64).max(1);
     let mut factors: Position = shape.iter().map(|_| 1).collect();
     let cells = grid.cells_of(&sweep.layer).shape();
-    for along in (0..shape.len()).rev().filter(|&along| sweep.plane.0[along].step <= grid.cell[along]) {
+    for along in (0..shape.len())
+        .rev()
+        .filter(|&along| sweep.plane.0[along].step <= grid.cell[along])
+    {
         factors[along] = chunks.min(cells[along]);
         chunks /= factors[along];
     }
     let mut grid = grid.coarsened(&factors);
     grid.cell[axis] = depth;
     volume.has_bands.store(true, Relaxed);
-    let banding = Banding { grid, axis, on_disk: spills, layer: sweep.layer.clone() };
+    let banding = Banding {
+        grid,
+        axis,
+        on_disk: spills,
+        layer: sweep.layer.clone(),
+    };
     (Some(banding), room >= 2 * depth)
 }
 
@@ -272,8 +422,15 @@ fn prefetch(
     if cells != sweep.cells {
         (sweep.requested, sweep.cells) = (0, cells.clone());
     }
-    let Some(touched) = grid.cells_of(&wanted.bounds()).intersect(&cells) else { return Vec::new() };
-    let skips_cells = sweep.plane.0.iter().zip(&chunk_grid.cell).any(|(run, cell)| run.step > *cell);
+    let Some(touched) = grid.cells_of(&wanted.bounds()).intersect(&cells) else {
+        return Vec::new();
+    };
+    let skips_cells = sweep
+        .plane
+        .0
+        .iter()
+        .zip(&chunk_grid.cell)
+        .any(|(run, cell)| run.step > *cell);
     if skips_cells || (sweep.step == 0 && !reading.is_sequential) {
         return Vec::new();
     }
@@ -283,10 +440,12 @@ fn prefetch(
         (_, true) => (done + 2 * touched.count()).min(count),
         (_, false) => {
             let unit_bytes = grid.cell.iter().product::<u64>() * volume.item_size() as u64;
-            (done + (2 * touched.count()).min(volume.engine.settings.cache_bytes / 4 / unit_bytes)).min(count)
+            (done + (2 * touched.count()).min(volume.engine.settings.cache_bytes / 4 / unit_bytes))
+                .min(count)
         }
     };
-    let numbers = sweep.requested.max(done)..ahead.min(sweep.requested.max(done) + PREFETCHED_AT_ONCE);
+    let numbers =
+        sweep.requested.max(done)..ahead.min(sweep.requested.max(done) + PREFETCHED_AT_ONCE);
     if numbers.is_empty() {
         return Vec::new();
     }
@@ -294,22 +453,41 @@ fn prefetch(
 
     // A file of several planes is not read past its own end; a slice is followed by its neighbours.
     let run = reading.file.lattice().0[axis];
-    let limit = if run.len > 1 { run.start..run.end() } else { 0..grid.shape[axis] };
+    let limit = if run.len > 1 {
+        run.start..run.end()
+    } else {
+        0..grid.shape[axis]
+    };
     let here = grid.region(&cells.start);
-    let next = if sweep.step > 0 { Some(here.end[axis]) } else { here.start[axis].checked_sub(1) };
-    let next = next.filter(|next| limit.contains(next) && sweep.step.unsigned_abs() <= grid.cell[axis]).map(|next| {
-        let mut plane = sweep.plane.bounds();
-        (plane.start[axis], plane.end[axis]) = (next, next + 1);
-        (
-            grid.cells_of(&plane),
-            banding.map(|banding| Banding { layer: chunk_grid.enclosing(&plane), ..banding.clone() }),
-        )
-    });
+    let next = if sweep.step > 0 {
+        Some(here.end[axis])
+    } else {
+        here.start[axis].checked_sub(1)
+    };
+    let next = next
+        .filter(|next| limit.contains(next) && sweep.step.unsigned_abs() <= grid.cell[axis])
+        .map(|next| {
+            let mut plane = sweep.plane.bounds();
+            (plane.start[axis], plane.end[axis]) = (next, next + 1);
+            (
+                grid.cells_of(&plane),
+                banding.map(|banding| Banding {
+                    layer: chunk_grid.enclosing(&plane),
+                    ..banding.clone()
+                }),
+            )
+        });
     let unit = |number: u64| {
-        let (cells, banding) =
-            if number < count { (&cells, banding) } else { next.as_ref().map(|(c, b)| (c, b.as_ref()))? };
+        let (cells, banding) = if number < count {
+            (&cells, banding)
+        } else {
+            next.as_ref().map(|(c, b)| (c, b.as_ref()))?
+        };
         let cell = cells.nth(number % count);
-        banding.map_or_else(|| Some(Unit::Chunk(cell.clone())), |banding| banding.unit(&cell))
+        banding.map_or_else(
+            || Some(Unit::Chunk(cell.clone())),
+            |banding| banding.unit(&cell),
+        )
     };
     numbers.filter_map(unit).collect()
 }

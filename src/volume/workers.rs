@@ -40,7 +40,11 @@ pub(super) struct Workers {
 
 impl Workers {
     pub(super) fn new(count: usize) -> Self {
-        Self { shared: Arc::default(), count: count.max(1), started: Once::new() }
+        Self {
+            shared: Arc::default(),
+            count: count.max(1),
+            started: Once::new(),
+        }
     }
 
     pub(super) fn submit(&self, jobs: &[Arc<Job>], is_prefetch: bool) {
@@ -51,11 +55,17 @@ impl Workers {
             for _ in 0..self.count {
                 let shared = self.shared.clone();
                 // With no thread to be had, readers run their own jobs.
-                let _ = std::thread::Builder::new().name("decode".into()).spawn(move || work(&shared));
+                let _ = std::thread::Builder::new()
+                    .name("decode".into())
+                    .spawn(move || work(&shared));
             }
         });
         let mut queue = self.shared.0.lock();
-        let queue = if is_prefetch { &mut queue.prefetched } else { &mut queue.demanded };
+        let queue = if is_prefetch {
+            &mut queue.prefetched
+        } else {
+            &mut queue.demanded
+        };
         if queue.len() + jobs.len() > queue.capacity() {
             queue.retain(|job| job.strong_count() > 0);
         }
@@ -76,7 +86,11 @@ fn work((queue, wake): &(Mutex<Queue>, Condvar)) {
     let _ = rustix::process::nice(5);
     let mut queue = queue.lock();
     while !queue.closed {
-        match queue.demanded.pop_front().or_else(|| queue.prefetched.pop_front()) {
+        match queue
+            .demanded
+            .pop_front()
+            .or_else(|| queue.prefetched.pop_front())
+        {
             Some(job) => parking_lot::MutexGuard::unlocked(&mut queue, || {
                 job.upgrade().inspect(|job| job.run_unless_started());
             }),
@@ -87,7 +101,11 @@ fn work((queue, wake): &(Mutex<Queue>, Condvar)) {
 
 /// Maps `items` on up to `threads` threads, this one included. Unlike a work-stealing pool it never
 /// nests one item inside another, so the memory in use is `threads` items' worth.
-pub(crate) fn fan_out<T: Sync, R: Send>(threads: usize, items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub(crate) fn fan_out<T: Sync, R: Send>(
+    threads: usize,
+    items: &[T],
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let results = Mutex::new(Vec::with_capacity(items.len()));
     let drain = || {
@@ -120,7 +138,10 @@ pub(super) struct Permit<'a>(&'a Permits);
 
 impl Permits {
     pub(super) fn new(count: usize) -> Self {
-        Self { free: Mutex::new(count.max(1)), returned: Condvar::new() }
+        Self {
+            free: Mutex::new(count.max(1)),
+            returned: Condvar::new(),
+        }
     }
 
     pub(super) fn acquire(&self) -> Permit<'_> {

@@ -50,20 +50,36 @@ impl WriteBack {
     /// Nothing is published unasked before [`Self::start_publishing`].
     pub(crate) fn new(engine: Arc<Engine>, state: StateDir) -> Arc<Self> {
         let (journal, usage, last_time, dirty, has_news, round) = Default::default();
-        Arc::new(Self { engine, state, journal, usage, last_time, dirty, has_news, round })
+        Arc::new(Self {
+            engine,
+            state,
+            journal,
+            usage,
+            last_time,
+            dirty,
+            has_news,
+            round,
+        })
     }
 
     pub(crate) fn start_publishing(self: &Arc<Self>) -> Result<()> {
         let (this, has_news) = (Arc::downgrade(self), self.has_news.clone());
         let publisher = move || {
             // Failures are reported and retried object by object.
-            while Weak::upgrade(&this).map(|this| this.publish_round()).is_some() {
+            while Weak::upgrade(&this)
+                .map(|this| this.publish_round())
+                .is_some()
+            {
                 let mut news = has_news.0.lock();
                 has_news.1.wait_while_for(&mut news, |news| !*news, TICK);
                 *news = false;
             }
         };
-        std::thread::Builder::new().name("publish".into()).spawn(publisher).map(drop).at("the publishing thread")
+        std::thread::Builder::new()
+            .name("publish".into())
+            .spawn(publisher)
+            .map(drop)
+            .at("the publishing thread")
     }
 
     fn publish_round(&self) -> Result<()> {
@@ -87,7 +103,15 @@ impl WriteBack {
     }
 
     fn commits(&self) -> Vec<Arc<Commit>> {
-        let commits = |volume: &Arc<Volume>| volume.pending.lock().commits.values().cloned().collect::<Vec<_>>();
+        let commits = |volume: &Arc<Volume>| {
+            volume
+                .pending
+                .lock()
+                .commits
+                .values()
+                .cloned()
+                .collect::<Vec<_>>()
+        };
         self.dirty_volumes().iter().flat_map(commits).collect()
     }
 
@@ -97,12 +121,18 @@ impl WriteBack {
     }
 
     pub(crate) fn pending_objects(&self) -> u64 {
-        self.dirty_volumes().iter().map(|volume| volume.pending.lock().objects.len() as u64).sum()
+        self.dirty_volumes()
+            .iter()
+            .map(|volume| volume.pending.lock().objects.len() as u64)
+            .sum()
     }
 
     /// What is left of `--disk-size`.
     pub(crate) fn room(&self) -> u64 {
-        self.engine.settings.disk_bytes.saturating_sub(self.usage.load(Relaxed))
+        self.engine
+            .settings
+            .disk_bytes
+            .saturating_sub(self.usage.load(Relaxed))
     }
 
     /// A new, empty file in the journal.
@@ -110,10 +140,14 @@ impl WriteBack {
         self.with_room(|| {
             let mut current = self.journal.lock();
             // Someone may have cleared the state directory.
-            let is_usable = |journal: &Arc<Journal>| journal.log_len() < LONGEST_LOG && journal.directory.exists();
+            let is_usable = |journal: &Arc<Journal>| {
+                journal.log_len() < LONGEST_LOG && journal.directory.exists()
+            };
             let journal = match current.clone().filter(is_usable) {
                 Some(journal) => journal,
-                None => current.insert(Journal::create(&self.state, self.usage.clone())?).clone(),
+                None => current
+                    .insert(Journal::create(&self.state, self.usage.clone())?)
+                    .clone(),
             };
             drop(current);
             journal.new_payload()
@@ -133,8 +167,16 @@ impl WriteBack {
         if bytes > limit {
             return Err(full());
         }
-        self.with_room(|| if payload.try_charge(bytes, limit) { Ok(()) } else { Err(full()) })?;
-        self.engine.cache.set_journal_bytes(self.usage.load(Relaxed));
+        self.with_room(|| {
+            if payload.try_charge(bytes, limit) {
+                Ok(())
+            } else {
+                Err(full())
+            }
+        })?;
+        self.engine
+            .cache
+            .set_journal_bytes(self.usage.load(Relaxed));
         Ok(())
     }
 
@@ -144,13 +186,18 @@ impl WriteBack {
         let mut since: Option<Instant> = None;
         loop {
             match attempt() {
-                Err(error) if error.kind() == Kind::NoSpace && since.is_none_or(|since| since.elapsed() < PATIENCE) => {
-                }
+                Err(error)
+                    if error.kind() == Kind::NoSpace
+                        && since.is_none_or(|since| since.elapsed() < PATIENCE) => {}
                 outcome => return outcome,
             }
             let before = self.usage.load(Relaxed);
             // Complete objects go first, since they are encoded only once.
-            let _ = self.publish(if since.is_none() { Scope::Due } else { Scope::All });
+            let _ = self.publish(if since.is_none() {
+                Scope::Due
+            } else {
+                Scope::All
+            });
             if since.is_none() || self.usage.load(Relaxed) < before {
                 since = Some(Instant::now());
             } else {
@@ -177,23 +224,51 @@ impl WriteBack {
         let _in_order = volume.committing.lock();
         let journal = &new.payload.journal;
         journal.introduce(volume.id, || {
-            let (source, path) =
-                volume.origin.as_ref().map_or((volume.array.address(), ""), |(source, path)| (source.address(), path));
-            let (dtype, fingerprint) = (volume.description().dtype.name().into(), volume.description().fingerprint());
-            DatasetRecord { dataset: volume.id, source, path: path.into(), dtype, fingerprint }
+            let (source, path) = volume
+                .origin
+                .as_ref()
+                .map_or((volume.array.address(), ""), |(source, path)| {
+                    (source.address(), path)
+                });
+            let (dtype, fingerprint) = (
+                volume.description().dtype.name().into(),
+                volume.description().fingerprint(),
+            );
+            DatasetRecord {
+                dataset: volume.id,
+                source,
+                path: path.into(),
+                dtype,
+                fingerprint,
+            }
         })?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_nanos() as u64;
         let later = |last: u64| now.max(last + 1);
         let mut record = CommitRecord {
-            time: later(self.last_time.fetch_update(Relaxed, Relaxed, |last| Some(later(last))).unwrap_or(now)),
+            time: later(
+                self.last_time
+                    .fetch_update(Relaxed, Relaxed, |last| Some(later(last)))
+                    .unwrap_or(now),
+            ),
             dataset: volume.id,
             file: new.file.to_owned(),
             payload: new.payload.number,
             written: new.written.clone(),
             bases: Vec::new(),
-            out: new.out.clone().map(|(name, region)| (name, region.start, region.end)),
+            out: new
+                .out
+                .clone()
+                .map(|(name, region)| (name, region.start, region.end)),
         };
-        let commit = Commit::new(&record, new.payload.clone(), volume.item_size(), new.is_provisional);
+        let commit = Commit::new(
+            &record,
+            new.payload.clone(),
+            volume.item_size(),
+            new.is_provisional,
+        );
         let shares = commit.shares(volume);
         let mut objects: Vec<&Position> = shares.iter().map(|(object, _)| object).collect();
         objects.sort();
@@ -202,9 +277,15 @@ impl WriteBack {
         let mut pending = volume.pending.lock();
         // The storage is asked without the lock, and meanwhile more objects may become clean.
         loop {
-            let is_unknown =
-                |object: &&Position| !pending.objects.contains_key(*object) && !bases.contains_key(*object);
-            let unknown: Vec<Position> = objects.iter().copied().filter(is_unknown).cloned().collect();
+            let is_unknown = |object: &&Position| {
+                !pending.objects.contains_key(*object) && !bases.contains_key(*object)
+            };
+            let unknown: Vec<Position> = objects
+                .iter()
+                .copied()
+                .filter(is_unknown)
+                .cloned()
+                .collect();
             if unknown.is_empty() {
                 break;
             }
@@ -221,30 +302,45 @@ impl WriteBack {
                 Some(dirty) => {
                     record.bases.push((object.clone(), dirty.base.clone()));
                     for (through, receipt) in dirty.staged.iter().cloned() {
-                        journal.note(&Record::Staged { dataset: volume.id, object: object.clone(), through, receipt });
+                        journal.note(&Record::Staged {
+                            dataset: volume.id,
+                            object: object.clone(),
+                            through,
+                            receipt,
+                        });
                     }
                 }
             }
         }
-        journal.append(&Record::Commit(record)).inspect_err(|_| commit.settle())?;
-        new.out.iter().for_each(|(name, region)| volume.records(name).expect(region));
+        journal
+            .append(&Record::Commit(record))
+            .inspect_err(|_| commit.settle())?;
+        new.out
+            .iter()
+            .for_each(|(name, region)| volume.records(name).expect(region));
         pending.add(volume, &commit, shares, |object| bases[object].clone());
         Ok(commit)
     }
 
     /// Lets a provisional commit be published.
     pub(crate) fn confirm(&self, commit: &Weak<Commit>) {
-        commit.upgrade().inspect(|commit| commit.is_provisional.store(false, Relaxed));
+        commit
+            .upgrade()
+            .inspect(|commit| commit.is_provisional.store(false, Relaxed));
         self.wake_publisher();
     }
 
     /// Takes back a commit that is still provisional.
     pub(crate) fn withdraw(&self, volume: &Volume, commit: &Weak<Commit>) {
-        let Some(commit) = commit.upgrade() else { return };
+        let Some(commit) = commit.upgrade() else {
+            return;
+        };
         let shares = commit.shares(volume);
         let mut pending = volume.pending.lock();
         if commit.is_provisional.load(Relaxed) {
-            shares.iter().for_each(|(object, _)| drop(pending.remove(object, |each| each.time == commit.time)));
+            shares.iter().for_each(|(object, _)| {
+                drop(pending.remove(object, |each| each.time == commit.time))
+            });
             // Under the same lock, or a sync could take it for stored and give it an `out` record.
             let withdrawn = pending.commits.remove(&commit.time);
             drop(pending);
@@ -254,25 +350,44 @@ impl WriteBack {
     }
 
     fn publish(&self, scope: Scope) -> Result<()> {
-        let outcomes: Vec<_> = self.dirty_volumes().iter().map(|volume| volume.publish(scope)).collect();
-        self.engine.cache.set_journal_bytes(self.usage.load(Relaxed));
+        let outcomes: Vec<_> = self
+            .dirty_volumes()
+            .iter()
+            .map(|volume| volume.publish(scope))
+            .collect();
+        self.engine
+            .cache
+            .set_journal_bytes(self.usage.load(Relaxed));
         outcomes.into_iter().collect()
     }
 
     /// Publishes everything that has been committed, or only some voxels of one volume.
     pub(crate) fn sync(&self, only: Option<(&Arc<Volume>, &Lattice)>) -> Result<()> {
         // RELEASE comes after `close` has returned, so a provisional save may be a finished one.
-        for volume in only.map_or_else(|| self.dirty_volumes(), |(volume, _)| vec![volume.clone()]) {
-            volume.pending.lock().commits.values().for_each(|commit| commit.is_provisional.store(false, Relaxed));
+        for volume in only.map_or_else(|| self.dirty_volumes(), |(volume, _)| vec![volume.clone()])
+        {
+            volume
+                .pending
+                .lock()
+                .commits
+                .values()
+                .for_each(|commit| commit.is_provisional.store(false, Relaxed));
         }
-        let outcome =
-            only.map_or_else(|| self.publish(Scope::All), |(volume, voxels)| volume.publish(Scope::Within(voxels)));
+        let outcome = only.map_or_else(
+            || self.publish(Scope::All),
+            |(volume, voxels)| volume.publish(Scope::Within(voxels)),
+        );
         if outcome.is_err() {
             let commits = self.commits();
-            let journals: HashMap<_, _> =
-                commits.iter().map(|commit| (&commit.journal().directory, commit.journal())).collect();
+            let journals: HashMap<_, _> = commits
+                .iter()
+                .map(|commit| (&commit.journal().directory, commit.journal()))
+                .collect();
             for (directory, journal) in journals {
-                journal.make_durable().at(directory.display()).unwrap_or_else(|error| self.engine.report(&error));
+                journal
+                    .make_durable()
+                    .at(directory.display())
+                    .unwrap_or_else(|error| self.engine.report(&error));
             }
         }
         outcome
@@ -301,10 +416,16 @@ impl Volume {
     /// The present state of each object. A commit must neither fail nor wait long for want of the storage.
     fn bases(&self, objects: &[Position]) -> Vec<Base> {
         let is_down = std::sync::atomic::AtomicBool::new(false);
-        fan_out(if self.is_remote() { REMOTE_REQUESTS } else { 1 }, objects, |object| {
-            let located = (!is_down.load(Relaxed)).then(|| briefly(|| self.array.locate(object)).ok()).flatten();
-            is_down.fetch_or(located.is_none() && self.is_remote(), Relaxed);
-            located.map_or(Base::Unknown, |located| located.version.into())
-        })
+        fan_out(
+            if self.is_remote() { REMOTE_REQUESTS } else { 1 },
+            objects,
+            |object| {
+                let located = (!is_down.load(Relaxed))
+                    .then(|| briefly(|| self.array.locate(object)).ok())
+                    .flatten();
+                is_down.fetch_or(located.is_none() && self.is_remote(), Relaxed);
+                located.map_or(Base::Unknown, |located| located.version.into())
+            },
+        )
     }
 }

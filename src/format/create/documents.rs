@@ -17,7 +17,11 @@ pub(crate) struct Documents<'a> {
 
 impl<'a> Documents<'a> {
     pub(crate) fn new(storage: &'a dyn Storage) -> Self {
-        Self { storage, versions: Vec::new(), changed: Vec::new() }
+        Self {
+            storage,
+            versions: Vec::new(),
+            changed: Vec::new(),
+        }
     }
 
     pub(crate) fn into_edits(self) -> Vec<MetadataEdit> {
@@ -51,7 +55,13 @@ impl<'a> Documents<'a> {
     }
 
     pub(super) fn require(&mut self, key: &str) -> Result<Value> {
-        self.get(key)?.ok_or_else(|| error!(NotFound, "{}: it is missing; restore it", self.storage.address(key)))
+        self.get(key)?.ok_or_else(|| {
+            error!(
+                NotFound,
+                "{}: it is missing; restore it",
+                self.storage.address(key)
+            )
+        })
     }
 
     pub(super) fn set(&mut self, key: &str, document: &Value) -> Result<()> {
@@ -64,7 +74,11 @@ impl<'a> Documents<'a> {
     /// For the array of a new level, which must not replace one that the image does not list.
     pub(super) fn add(&mut self, key: &str, document: &Value) -> Result<()> {
         if self.get(key)?.is_some_and(|old| old != *document) {
-            fail!(Exists, "{} is in the way of a new level; move it away", self.storage.address(super::parent(key)));
+            fail!(
+                Exists,
+                "{} is in the way of a new level; move it away",
+                self.storage.address(super::parent(key))
+            );
         }
         self.set(key, document)
     }
@@ -72,7 +86,11 @@ impl<'a> Documents<'a> {
     pub(super) fn set_bytes(&mut self, key: &str, bytes: Vec<u8>) -> Result<()> {
         let expected = self.version(key)?;
         self.changed.retain(|edit| edit.key != key);
-        self.changed.push(MetadataEdit { key: key.to_owned(), expected, bytes });
+        self.changed.push(MetadataEdit {
+            key: key.to_owned(),
+            expected,
+            bytes,
+        });
         Ok(())
     }
 }

@@ -34,9 +34,16 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
     documents.set(&join(root, INFO), &dataset).map(|()| key)
 }
 
-pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
+pub(super) fn set_level(
+    image: &Multiscale,
+    documents: &mut Documents,
+    level: &Level,
+) -> Result<String> {
     if image.finest.sample_rank().is_some() {
-        fail!(Unsupported, "its samples differ in shape; import them with --pad");
+        fail!(
+            Unsupported,
+            "its samples differ in shape; import them with --pad"
+        );
     }
     let key = image.numbered_key("", level.number)?;
     let existing = image.levels.get(level.number);

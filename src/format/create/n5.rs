@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::{Codec, Documents, Level, Multiscale, NewImage, coarser_placement, file_name, parent, reversed};
+use super::{
+    Codec, Documents, Level, Multiscale, NewImage, coarser_placement, file_name, parent, reversed,
+};
 use crate::error::Result;
 use crate::index::{Axis, Scale};
 use crate::storage::join;
@@ -16,7 +18,9 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         "gzip" | "zlib" => json!({"type": "gzip", "level": level, "useZlib": name == "zlib"}),
         "bzip2" => json!({"type": name, "blockSize": level}),
         "xz" => json!({"type": name, "preset": level}),
-        "blosc" => json!({"type": name, "cname": "lz4", "clevel": level, "shuffle": 1, "blocksize": 0}),
+        "blosc" => {
+            json!({"type": name, "cname": "lz4", "clevel": level, "shuffle": 1, "blocksize": 0})
+        }
         _ => json!({"type": name, "level": level}),
     };
     let mut dataset = json!({
@@ -27,12 +31,24 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         "axes": image.axes.iter().rev().map(|axis| &axis.name).collect::<Vec<_>>(),
     });
     let last = &image.axes[image.axes.len() - 1];
-    let plain = image.axes.iter().rev().take_while(|axis| axis.scale.is_some() && unit(axis) == unit(last)).count();
+    let plain = image
+        .axes
+        .iter()
+        .rev()
+        .take_while(|axis| axis.scale.is_some() && unit(axis) == unit(last))
+        .count();
     let (steps, centres) = image.placement();
     if plain > 0 {
-        dataset["pixelResolution"] = json!({"dimensions": reversed(&steps)[..plain], "unit": unit(last)});
+        dataset["pixelResolution"] =
+            json!({"dimensions": reversed(&steps)[..plain], "unit": unit(last)});
     }
-    let calibrated = || image.axes.iter().zip(&centres).filter(|(axis, _)| axis.scale.is_some());
+    let calibrated = || {
+        image
+            .axes
+            .iter()
+            .zip(&centres)
+            .filter(|(axis, _)| axis.scale.is_some())
+    };
     if calibrated().count() > plain || calibrated().any(|(_, centre)| *centre != 0.0) {
         dataset["transform"] = transform(&image.axes, &image.mag);
     }
@@ -48,12 +64,19 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
 
 fn unit(axis: &Axis) -> &str {
     let Some(scale) = &axis.scale else { return "" };
-    scale.length_unit().map(|unit| unit.symbol()).or(scale.unit.as_deref()).unwrap_or_default()
+    scale
+        .length_unit()
+        .map(|unit| unit.symbol())
+        .or(scale.unit.as_deref())
+        .unwrap_or_default()
 }
 
 fn transform(axes: &[Axis], factors: &[u64]) -> Value {
     let place = |(axis, &factor): (&Axis, &u64)| {
-        let (step, centre) = axis.scale.as_ref().map_or((1.0, 0.0), |&Scale { step, centre, .. }| (step, centre));
+        let (step, centre) = axis
+            .scale
+            .as_ref()
+            .map_or((1.0, 0.0), |&Scale { step, centre, .. }| (step, centre));
         coarser_placement(step, centre, factor)
     };
     let (scale, translate): (Vec<_>, Vec<_>) = axes.iter().zip(factors).map(place).unzip();
@@ -61,18 +84,31 @@ fn transform(axes: &[Axis], factors: &[u64]) -> Value {
     json!({"axes": names, "scale": scale, "translate": translate, "units": units})
 }
 
-pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
+pub(super) fn set_level(
+    image: &Multiscale,
+    documents: &mut Documents,
+    level: &Level,
+) -> Result<String> {
     let key = image.numbered_key("s", level.number)?;
     let is_new = level.number >= image.levels.len();
     let finest = documents.require(&join(&image.levels[0], ATTRIBUTES))?;
-    let mut dataset = if is_new { finest.clone() } else { documents.require(&join(&key, ATTRIBUTES))? };
+    let mut dataset = if is_new {
+        finest.clone()
+    } else {
+        documents.require(&join(&key, ATTRIBUTES))?
+    };
     dataset["dimensions"] = json!(reversed(level.shape));
     if level.number == 0 {
-        return documents.set(&join(&key, ATTRIBUTES), &dataset).map(|()| key);
+        return documents
+            .set(&join(&key, ATTRIBUTES), &dataset)
+            .map(|()| key);
     }
-    let own: Vec<u64> = serde_json::from_value(finest["downsamplingFactors"].clone()).unwrap_or_default();
+    let own: Vec<u64> =
+        serde_json::from_value(finest["downsamplingFactors"].clone()).unwrap_or_default();
     let factors = level.factors.iter().rev().enumerate();
-    let factors: Vec<_> = factors.map(|(axis, factor)| factor.saturating_mul(*own.get(axis).unwrap_or(&1))).collect();
+    let factors: Vec<_> = factors
+        .map(|(axis, factor)| factor.saturating_mul(*own.get(axis).unwrap_or(&1)))
+        .collect();
     // An existing level without factors may state a resolution that is already scaled.
     if is_new || dataset.get("downsamplingFactors").is_some() {
         dataset["downsamplingFactors"] = json!(factors);
@@ -87,14 +123,18 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
     }?;
 
     let group_key = join(parent(&key), ATTRIBUTES);
-    let Some(mut group) = documents.get(&group_key)? else { return Ok(key) };
+    let Some(mut group) = documents.get(&group_key)? else {
+        return Ok(key);
+    };
     let mut listed = json!({"path": file_name(&key)});
     if let Some(transform) = dataset.get("transform") {
         listed["transform"] = transform.clone();
     }
-    for (pointer, entry) in
-        [("/scales", json!(factors)), ("/downsamplingFactors", json!(factors)), ("/multiscales/0/datasets", listed)]
-    {
+    for (pointer, entry) in [
+        ("/scales", json!(factors)),
+        ("/downsamplingFactors", json!(factors)),
+        ("/multiscales/0/datasets", listed),
+    ] {
         if let Some(list) = group.pointer_mut(pointer).and_then(Value::as_array_mut)
             && list.len() == level.number
             && !list[0].is_number()

@@ -15,7 +15,12 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         "png" => scale["png_level"] = json!(image.codec.level),
         _ => scale["compressed_segmentation_block_size"] = json!([8, 8, 8]),
     }
-    let name = place(&mut scale, &xyz(&image.nanometres()), &image.axes, &image.mag);
+    let name = place(
+        &mut scale,
+        &xyz(&image.nanometres()),
+        &image.axes,
+        &image.mag,
+    );
     scale["size"] = json!(xyz(&image.level_shape()));
     let info = json!({
         "@type": "neuroglancer_multiscale_volume",
@@ -29,41 +34,74 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
 }
 
 fn voxel_offset(axes: &[Axis], factors: &[u64]) -> Value {
-    let offsets = axes.iter().zip(factors).map(|(axis, &factor)| axis.voxel_offset.div_euclid(factor as i64));
+    let offsets = axes
+        .iter()
+        .zip(factors)
+        .map(|(axis, &factor)| axis.voxel_offset.div_euclid(factor as i64));
     json!(xyz(&offsets.collect::<Vec<_>>()))
 }
 
 /// Makes `scale` the one that is `factors` times coarser than `resolution`, and gives its key.
 fn place(scale: &mut Value, resolution: &[f64], axes: &[Axis], factors: &[u64]) -> String {
-    let resolution: Vec<_> = resolution.iter().zip(xyz(factors)).map(|(edge, factor)| edge * factor as f64).collect();
-    let name = resolution.iter().map(f64::to_string).collect::<Vec<_>>().join("_");
+    let resolution: Vec<_> = resolution
+        .iter()
+        .zip(xyz(factors))
+        .map(|(edge, factor)| edge * factor as f64)
+        .collect();
+    let name = resolution
+        .iter()
+        .map(f64::to_string)
+        .collect::<Vec<_>>()
+        .join("_");
     scale["key"] = json!(name);
     scale["resolution"] = json!(resolution);
     scale["voxel_offset"] = voxel_offset(axes, factors);
     name
 }
 
-pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
+pub(super) fn set_level(
+    image: &Multiscale,
+    documents: &mut Documents,
+    level: &Level,
+) -> Result<String> {
     let mut root = parent(&image.levels[0]);
     while !root.is_empty() && documents.storage().stat(&join(root, "info"))?.is_none() {
         root = parent(root);
     }
     let mut info = documents.require(&join(root, "info"))?;
-    let Some(scales) = info["scales"].as_array_mut() else { return not_multiscale() };
-    if let Some(scale) = scales.iter().find(|scale| level.number > 0 && resolution(scale).is_none()) {
-        fail!(Corrupt, "the resolution of scale {} is not three numbers above zero; correct it", scale["key"]);
+    let Some(scales) = info["scales"].as_array_mut() else {
+        return not_multiscale();
+    };
+    if let Some(scale) = scales
+        .iter()
+        .find(|scale| level.number > 0 && resolution(scale).is_none())
+    {
+        fail!(
+            Corrupt,
+            "the resolution of scale {} is not three numbers above zero; correct it",
+            scale["key"]
+        );
     }
     let find = |scales: &[Value], key: &str| {
-        scales
-            .iter()
-            .position(|scale| scale["key"].as_str().is_some_and(|name| join(root, name.trim_end_matches('/')) == key))
+        scales.iter().position(|scale| {
+            scale["key"]
+                .as_str()
+                .is_some_and(|name| join(root, name.trim_end_matches('/')) == key)
+        })
     };
     let existing = image.levels.get(level.number);
-    let Some(number) = find(scales, existing.unwrap_or(&image.levels[0])) else { return not_multiscale() };
+    let Some(number) = find(scales, existing.unwrap_or(&image.levels[0])) else {
+        return not_multiscale();
+    };
     let axes = &image.finest.description().axes;
-    let (mut scale, size) = (object(scales.get_mut(number))?.clone(), json!(xyz(level.shape)));
+    let (mut scale, size) = (
+        object(scales.get_mut(number))?.clone(),
+        json!(xyz(level.shape)),
+    );
     let key = if let Some(key) = existing {
-        if scale.get("voxel_offset").unwrap_or(&json!([0, 0, 0])) != &voxel_offset(axes, level.factors) {
+        if scale.get("voxel_offset").unwrap_or(&json!([0, 0, 0]))
+            != &voxel_offset(axes, level.factors)
+        {
             fail!(
                 Unsupported,
                 "the voxel_offset of scale {} does not follow from the finest; remove that scale",
@@ -71,7 +109,11 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
             );
         }
         if scale["size"] != size && !scale["sharding"].is_null() {
-            fail!(Unsupported, "the sharded scale {} cannot change its size; import into a new store", scale["key"]);
+            fail!(
+                Unsupported,
+                "the sharded scale {} cannot change its size; import into a new store",
+                scale["key"]
+            );
         }
         scales[number]["size"] = size;
         key.clone()

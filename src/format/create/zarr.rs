@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    Codec, Documents, Format, Level, Multiscale, NewImage, coarser_placement, file_name, not_multiscale, numbers,
-    object, parent, wkw,
+    Codec, Documents, Format, Level, Multiscale, NewImage, coarser_placement, file_name,
+    not_multiscale, numbers, object, parent, wkw,
 };
 use crate::error::Result;
 use crate::index::{Axis, spatial_axes};
@@ -29,11 +29,16 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
     }
     attributes["multiscales"] = json!([multiscale]);
     if image.is_labels {
-        attributes["image-label"] = if image.format == Format::Zarr3 { json!({}) } else { json!({"version": "0.4"}) };
+        attributes["image-label"] = if image.format == Format::Zarr3 {
+            json!({})
+        } else {
+            json!({"version": "0.4"})
+        };
     }
     if image.format == Format::Zarr3 {
         set(documents, &key, "zarr.json", &array3(image))?;
-        let group = json!({"zarr_format": 3, "node_type": "group", "attributes": {"ome": attributes}});
+        let group =
+            json!({"zarr_format": 3, "node_type": "group", "attributes": {"ome": attributes}});
         set(documents, root, "zarr.json", &group)?;
     } else {
         set(documents, &key, ".zarray", &array2(image))?;
@@ -41,7 +46,10 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         describe_group(documents, Format::Zarr2, root)?;
     }
     let is_integer = "iu".contains(image.dtype.kind());
-    if is_integer && file_name(parent(root)) == LABELS && is_image(documents, image.format, parent(parent(root))) {
+    if is_integer
+        && file_name(parent(root)) == LABELS
+        && is_image(documents, image.format, parent(parent(root)))
+    {
         list_label(image.format, documents, root)?;
     }
     Ok(key)
@@ -49,7 +57,11 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
 
 /// The document that holds a group's attributes, and a JSON pointer to those of OME.
 fn ome_section(format: Format) -> (&'static str, &'static str) {
-    if format == Format::Zarr3 { ("zarr.json", "/attributes/ome") } else { (".zattrs", "") }
+    if format == Format::Zarr3 {
+        ("zarr.json", "/attributes/ome")
+    } else {
+        (".zattrs", "")
+    }
 }
 
 fn is_image(documents: &mut Documents, format: Format, key: &str) -> bool {
@@ -77,9 +89,15 @@ pub(crate) fn layer_key(
 fn list_label(format: Format, documents: &mut Documents, root: &str) -> Result<()> {
     let ((name, section), key) = (ome_section(format), parent(root));
     describe_group(documents, format, key)?;
-    let mut group = documents.get(&join(key, name))?.unwrap_or_else(|| json!({}));
+    let mut group = documents
+        .get(&join(key, name))?
+        .unwrap_or_else(|| json!({}));
     if format == Format::Zarr3 && group.pointer(section).is_none() {
-        group["attributes"] = group.get("attributes").filter(|own| own.is_object()).cloned().unwrap_or_default();
+        group["attributes"] = group
+            .get("attributes")
+            .filter(|own| own.is_object())
+            .cloned()
+            .unwrap_or_default();
         group["attributes"]["ome"] = json!({"version": "0.5"});
     }
     let ome = object(group.pointer_mut(section))?;
@@ -93,10 +111,17 @@ fn list_label(format: Format, documents: &mut Documents, root: &str) -> Result<(
 
 pub(super) fn describe_group(documents: &mut Documents, format: Format, key: &str) -> Result<()> {
     let (name, group) = match format {
-        Format::Zarr3 => ("zarr.json", json!({"zarr_format": 3, "node_type": "group", "attributes": {}})),
+        Format::Zarr3 => (
+            "zarr.json",
+            json!({"zarr_format": 3, "node_type": "group", "attributes": {}}),
+        ),
         _ => (".zgroup", json!({"zarr_format": 2})),
     };
-    if documents.get(&join(key, name))?.is_some() { Ok(()) } else { set(documents, key, name, &group) }
+    if documents.get(&join(key, name))?.is_some() {
+        Ok(())
+    } else {
+        set(documents, key, name, &group)
+    }
 }
 
 fn axis(axis: &Axis) -> Value {
@@ -136,8 +161,11 @@ fn array3(image: &NewImage) -> Value {
         }
         _ => json!({"level": level}),
     };
-    let mut codecs =
-        if name == "none" { json!([bytes]) } else { json!([bytes, {"name": name, "configuration": configuration}]) };
+    let mut codecs = if name == "none" {
+        json!([bytes])
+    } else {
+        json!([bytes, {"name": name, "configuration": configuration}])
+    };
     if image.shard.is_some() {
         codecs = json!([{"name": "sharding_indexed", "configuration": {
             "chunk_shape": image.chunk, "codecs": codecs, "index_codecs": [bytes, {"name": "crc32c"}], "index_location": "end",
@@ -161,7 +189,9 @@ fn array2(image: &NewImage) -> Value {
     let Codec { name, level } = image.codec;
     let compressor = match name {
         "none" => Value::Null,
-        "blosc" => json!({"id": "blosc", "cname": "lz4", "clevel": level, "shuffle": 1, "blocksize": 0}),
+        "blosc" => {
+            json!({"id": "blosc", "cname": "lz4", "clevel": level, "shuffle": 1, "blocksize": 0})
+        }
         "bzip2" => json!({"id": "bz2", "level": level}),
         _ => json!({"id": name, "level": level}),
     };
@@ -178,9 +208,16 @@ fn array2(image: &NewImage) -> Value {
     })
 }
 
-pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
-    let (array_name, group_name) =
-        if image.format == Format::Zarr3 { ("zarr.json", "zarr.json") } else { (".zarray", ".zattrs") };
+pub(super) fn set_level(
+    image: &Multiscale,
+    documents: &mut Documents,
+    level: &Level,
+) -> Result<String> {
+    let (array_name, group_name) = if image.format == Format::Zarr3 {
+        ("zarr.json", "zarr.json")
+    } else {
+        (".zarray", ".zattrs")
+    };
     let existing = image.levels.get(level.number);
     let mut array = documents.require(&join(existing.unwrap_or(&image.levels[0]), array_name))?;
     array["shape"] = json!(level.shape);
@@ -192,7 +229,9 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
     }
 
     let (root, mut group, pointer) = find_multiscale(documents, &image.levels[0], group_name)?;
-    let Some(datasets) = group.pointer_mut(&pointer).and_then(Value::as_array_mut) else { return not_multiscale() };
+    let Some(datasets) = group.pointer_mut(&pointer).and_then(Value::as_array_mut) else {
+        return not_multiscale();
+    };
     let key = match existing {
         Some(key) => key.clone(),
         None => {
@@ -203,7 +242,10 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
                     .find(|&axis| axes[axis].name == name)
                     .map_or(1, |axis| level.factors[axis])
             };
-            let last = datasets.last().and_then(|dataset| dataset["path"].as_str()).unwrap_or_default();
+            let last = datasets
+                .last()
+                .and_then(|dataset| dataset["path"].as_str())
+                .unwrap_or_default();
             let mag = wkw::add_mag(documents, &image.levels[0], &["x", "y", "z"].map(factor))?;
             let path = mag.unwrap_or_else(|| next_path(last, level.number));
             let key = join(root, &path);
@@ -221,11 +263,14 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
     // Before 0.4 there are no transformations.
     let finest = &datasets[0]["coordinateTransformations"];
     if let Some(scale) = numbers(&finest[0]["scale"]) {
-        let translation = numbers(&finest[1]["translation"]).unwrap_or_else(|| vec![0.0; scale.len()]);
+        let translation =
+            numbers(&finest[1]["translation"]).unwrap_or_else(|| vec![0.0; scale.len()]);
         let placed = scale.iter().zip(translation).zip(level.factors);
-        let (scale, translation): (Vec<_>, Vec<_>) =
-            placed.map(|((&step, centre), &factor)| coarser_placement(step, centre, factor)).unzip();
-        object(datasets.get_mut(level.number))?["coordinateTransformations"] = transformations(&scale, &translation);
+        let (scale, translation): (Vec<_>, Vec<_>) = placed
+            .map(|((&step, centre), &factor)| coarser_placement(step, centre, factor))
+            .unzip();
+        object(datasets.get_mut(level.number))?["coordinateTransformations"] =
+            transformations(&scale, &translation);
     }
     // The group may itself hold consolidated metadata that has changed since it was read.
     let datasets = json!(datasets);
@@ -238,15 +283,30 @@ pub(super) fn set_level(image: &Multiscale, documents: &mut Documents, level: &L
 }
 
 /// The group that lists `finest` first, its document, and a JSON pointer to that list.
-fn find_multiscale<'a>(documents: &mut Documents, finest: &'a str, name: &str) -> Result<(&'a str, Value, String)> {
+fn find_multiscale<'a>(
+    documents: &mut Documents,
+    finest: &'a str,
+    name: &str,
+) -> Result<(&'a str, Value, String)> {
     for root in [parent(finest), parent(parent(finest))] {
-        let Some(group) = documents.get(&join(root, name))? else { continue };
-        for list in ["/attributes/ome/multiscales", "/attributes/multiscales", "/multiscales"] {
+        let Some(group) = documents.get(&join(root, name))? else {
+            continue;
+        };
+        for list in [
+            "/attributes/ome/multiscales",
+            "/attributes/multiscales",
+            "/multiscales",
+        ] {
             let lists_finest = |multiscale: &Value| {
                 let path = multiscale["datasets"][0]["path"].as_str();
-                path.is_some_and(|path| join(root, path.trim_start_matches("./").trim_matches('/')) == finest)
+                path.is_some_and(|path| {
+                    join(root, path.trim_start_matches("./").trim_matches('/')) == finest
+                })
             };
-            if let Some(number) = group.pointer(list).and_then(|all| all.as_array()?.iter().position(lists_finest)) {
+            if let Some(number) = group
+                .pointer(list)
+                .and_then(|all| all.as_array()?.iter().position(lists_finest))
+            {
                 return Ok((root, group, format!("{list}/{number}/datasets")));
             }
         }
@@ -257,7 +317,9 @@ fn find_multiscale<'a>(documents: &mut Documents, finest: &'a str, name: &str) -
 /// `s3` after `s2`, and `scale3/image` after `scale2/image`.
 fn next_path(last: &str, number: usize) -> String {
     match last.split_once(&(number - 1).to_string()) {
-        Some((before, after)) if !last.contains("..") && !last.starts_with('/') => format!("{before}{number}{after}"),
+        Some((before, after)) if !last.contains("..") && !last.starts_with('/') => {
+            format!("{before}{number}{after}")
+        }
         _ => number.to_string(),
     }
 }
@@ -270,7 +332,11 @@ fn set(documents: &mut Documents, node: &str, name: &str, document: &Value) -> R
     if let Some(members) = copy.pointer_mut("/consolidated_metadata/metadata") {
         *members = json!({});
     }
-    let (holder, pointer) = if is_v3 { (name, "/consolidated_metadata/metadata") } else { (".zmetadata", "/metadata") };
+    let (holder, pointer) = if is_v3 {
+        (name, "/consolidated_metadata/metadata")
+    } else {
+        (".zmetadata", "/metadata")
+    };
     // Two steps up may be groups that are yet to be described; beyond them the hierarchy is unbroken.
     let mut group = node;
     for steps in 0.. {
@@ -278,14 +344,26 @@ fn set(documents: &mut Documents, node: &str, name: &str, document: &Value) -> R
         let key = join(group, holder);
         // Whatever lies above the store may well be unreadable.
         if let Ok(Some(mut consolidated)) = documents.get(&key)
-            && let Some(members) = consolidated.pointer_mut(pointer).and_then(Value::as_object_mut)
+            && let Some(members) = consolidated
+                .pointer_mut(pointer)
+                .and_then(Value::as_object_mut)
             && !(is_v3 && steps == 0)
         {
-            members.insert(if is_v3 { path.to_owned() } else { join(path, name) }, copy.clone());
+            members.insert(
+                if is_v3 {
+                    path.to_owned()
+                } else {
+                    join(path, name)
+                },
+                copy.clone(),
+            );
             documents.set(&key, &consolidated)?;
         }
         let is_group = |documents: &mut Documents| {
-            matches!(documents.get(&join(group, if is_v3 { name } else { ".zgroup" })), Ok(Some(_)))
+            matches!(
+                documents.get(&join(group, if is_v3 { name } else { ".zgroup" })),
+                Ok(Some(_))
+            )
         };
         if group.is_empty() || (steps > 2 && !is_group(documents)) {
             break;

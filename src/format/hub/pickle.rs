@@ -64,7 +64,12 @@ pub(super) fn parse(pickle: &[u8], images: Option<usize>) -> Result<Chunk<'_>> {
     let mut machine = Machine::default();
     let dict = machine.run(pickle, 1000 + 4 * images.unwrap_or(0));
     dict.and_then(|dict| machine.chunk(dict, images.is_some()))
-        .ok_or_else(|| error!(Corrupt, "it is not the pickle of a Hub chunk; restore it or overwrite all of it"))
+        .ok_or_else(|| {
+            error!(
+                Corrupt,
+                "it is not the pickle of a Hub chunk; restore it or overwrite all of it"
+            )
+        })
 }
 
 fn number(input: &mut &[u8], width: usize) -> Option<usize> {
@@ -76,9 +81,13 @@ impl<'a> Machine<'a> {
         for _ in 0..most_steps {
             let opcode = input.try_get_u8().ok()?;
             let operand = match opcode {
-                PROTO | BININT1 | SHORT_BINUNICODE | SHORT_BINBYTES | BINPUT | BINGET => number(&mut input, 1)?,
+                PROTO | BININT1 | SHORT_BINUNICODE | SHORT_BINBYTES | BINPUT | BINGET => {
+                    number(&mut input, 1)?
+                }
                 BININT2 => number(&mut input, 2)?,
-                BININT | BINUNICODE | BINBYTES | LONG_BINPUT | LONG_BINGET => number(&mut input, 4)?,
+                BININT | BINUNICODE | BINBYTES | LONG_BINPUT | LONG_BINGET => {
+                    number(&mut input, 4)?
+                }
                 FRAME | BINBYTES8 => number(&mut input, 8)?,
                 MEMOIZE => self.memo.len(),
                 TUPLE | APPENDS | SETITEMS => self.stack.len().checked_sub(self.marks.pop()?)?,
@@ -102,10 +111,14 @@ impl<'a> Machine<'a> {
                 }
                 APPEND | APPENDS | SETITEM | SETITEMS => {
                     let items = self.take(operand)?;
-                    let Item::Group(group) = *self.stack.last()? else { return None };
+                    let Item::Group(group) = *self.stack.last()? else {
+                        return None;
+                    };
                     self.groups[group].extend(items);
                 }
-                MEMOIZE | BINPUT | LONG_BINPUT => drop(self.memo.insert(operand, *self.stack.last()?)),
+                MEMOIZE | BINPUT | LONG_BINPUT => {
+                    drop(self.memo.insert(operand, *self.stack.last()?))
+                }
                 BINGET | LONG_BINGET => self.stack.push(*self.memo.get(&operand)?),
                 _ => return None,
             }
@@ -118,16 +131,46 @@ impl<'a> Machine<'a> {
     }
 
     fn chunk(&self, dict: Item<'a>, has_images: bool) -> Option<Chunk<'a>> {
-        let items = |item| if let Item::Group(group) = item { Some(&self.groups[group]) } else { None };
-        let bytes = |item: &Item<'a>| if let Item::Bytes(bytes) = *item { Some(bytes) } else { None };
-        let number = |item: &Item| if let Item::Number(number) = *item { Some(number) } else { None };
+        let items = |item| {
+            if let Item::Group(group) = item {
+                Some(&self.groups[group])
+            } else {
+                None
+            }
+        };
+        let bytes = |item: &Item<'a>| {
+            if let Item::Bytes(bytes) = *item {
+                Some(bytes)
+            } else {
+                None
+            }
+        };
+        let number = |item: &Item| {
+            if let Item::Number(number) = *item {
+                Some(number)
+            } else {
+                None
+            }
+        };
         let pairs = items(dict)?.as_chunks::<2>().0;
-        let value = |name: &str| Some(pairs.iter().rfind(|[key, _]| bytes(key) == Some(name.as_bytes()))?[1]);
+        let value = |name: &str| {
+            Some(
+                pairs
+                    .iter()
+                    .rfind(|[key, _]| bytes(key) == Some(name.as_bytes()))?[1],
+            )
+        };
         Some(Chunk {
-            shape: items(value("shape")?)?.iter().map(number).collect::<Option<_>>()?,
+            shape: items(value("shape")?)?
+                .iter()
+                .map(number)
+                .collect::<Option<_>>()?,
             dtype: bytes(&value("dtype")?)?,
             payloads: match has_images {
-                true => items(value("images")?)?.iter().map(bytes).collect::<Option<_>>()?,
+                true => items(value("images")?)?
+                    .iter()
+                    .map(bytes)
+                    .collect::<Option<_>>()?,
                 false => vec![bytes(&value("data")?)?],
             },
         })
@@ -142,17 +185,30 @@ pub(super) fn write(chunk: &Chunk, has_images: bool) -> Vec<u8> {
         out.put_slice(bytes);
     }
     let text = |out: &mut Vec<u8>, text: &[u8]| put(out, BINUNICODE, text.len() as u64, text);
-    let mut out = Vec::with_capacity(chunk.payloads.iter().map(|payload| payload.len() + 5).sum::<usize>() + 256);
+    let mut out = Vec::with_capacity(
+        chunk
+            .payloads
+            .iter()
+            .map(|payload| payload.len() + 5)
+            .sum::<usize>()
+            + 256,
+    );
     out.extend([PROTO, 3, EMPTY_DICT, MARK]);
     text(&mut out, b"shape");
     out.push(MARK);
-    chunk.shape.iter().for_each(|len| put(&mut out, BININT, *len, &[]));
+    chunk
+        .shape
+        .iter()
+        .for_each(|len| put(&mut out, BININT, *len, &[]));
     out.push(TUPLE);
     text(&mut out, b"dtype");
     text(&mut out, chunk.dtype);
     text(&mut out, if has_images { b"images" } else { b"data" });
     out.extend([EMPTY_LIST, MARK].into_iter().filter(|_| has_images));
-    chunk.payloads.iter().for_each(|payload| put(&mut out, BINBYTES, payload.len() as u64, payload));
+    chunk
+        .payloads
+        .iter()
+        .for_each(|payload| put(&mut out, BINBYTES, payload.len() as u64, payload));
     out.extend(has_images.then_some(APPENDS));
     out.extend([SETITEMS, STOP]);
     out

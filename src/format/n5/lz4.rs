@@ -17,7 +17,12 @@ pub(super) fn is_stream(payload: &[u8]) -> bool {
 }
 
 pub(super) fn decompress_into(stream: &[u8], out: &mut [u8]) -> Result<()> {
-    expand(stream, out).ok_or_else(|| error!(Corrupt, "damaged lz4 data; restore it or overwrite all of it"))
+    expand(stream, out).ok_or_else(|| {
+        error!(
+            Corrupt,
+            "damaged lz4 data; restore it or overwrite all of it"
+        )
+    })
 }
 
 fn expand(mut stream: &[u8], mut out: &mut [u8]) -> Option<()> {
@@ -44,12 +49,18 @@ pub(super) fn compress(raw: &[u8], block_size: u32, out: &mut Vec<u8>) {
     let mut record = |method: u8, data: &[u8], len: usize, checksum: u32| {
         out.put_slice(MAGIC);
         out.put_u8(method | level);
-        [data.len() as u32, len as u32, checksum].into_iter().for_each(|number| out.put_u32_le(number));
+        [data.len() as u32, len as u32, checksum]
+            .into_iter()
+            .for_each(|number| out.put_u32_le(number));
         out.put_slice(data);
     };
     for piece in raw.chunks(block_size as usize) {
         let packed = lz4_flex::block::compress(piece);
-        let (method, data) = if packed.len() < piece.len() { (COMPRESSED, &packed[..]) } else { (STORED, piece) };
+        let (method, data) = if packed.len() < piece.len() {
+            (COMPRESSED, &packed[..])
+        } else {
+            (STORED, piece)
+        };
         record(method, data, piece.len(), checksum(piece));
     }
     record(STORED, &[], 0, 0);

@@ -13,7 +13,11 @@ impl Blocks {
     /// The most words that a channel can need.
     pub(super) fn most_words(&self) -> u64 {
         let voxels = self.0.cell.iter().product::<u64>();
-        self.0.cells().count().saturating_mul(2 + 3 * voxels).saturating_add(1)
+        self.0
+            .cells()
+            .count()
+            .saturating_mul(2 + 3 * voxels)
+            .saturating_add(1)
     }
 
     fn voxel_count(&self) -> usize {
@@ -24,24 +28,41 @@ impl Blocks {
     /// in the block. A block that overhangs the chunk keeps its full size.
     fn rows(&self) -> impl Iterator<Item = (usize, impl Iterator<Item = (usize, usize)> + Clone)> {
         let sides = |list: &[u64]| [list[0] as usize, list[1] as usize, list[2] as usize];
-        let ([_, height, width], [_, block_height, block_width]) = (sides(&self.0.shape), sides(&self.0.cell));
+        let ([_, height, width], [_, block_height, block_width]) =
+            (sides(&self.0.shape), sides(&self.0.cell));
         self.0.cells().positions().map(move |block| {
             let region = self.0.region(&block);
             let ([z0, y0, x0], [z1, y1, x1]) = (sides(&region.start), sides(&region.end));
-            let row = move |z, y| ((z * height + y) * width + x0, ((z - z0) * block_height + y - y0) * block_width);
-            (x1 - x0, (z0..z1).flat_map(move |z| (y0..y1).map(move |y| row(z, y))))
+            let row = move |z, y| {
+                (
+                    (z * height + y) * width + x0,
+                    ((z - z0) * block_height + y - y0) * block_width,
+                )
+            };
+            (
+                x1 - x0,
+                (z0..z1).flat_map(move |z| (y0..y1).map(move |y| row(z, y))),
+            )
         })
     }
 
     /// `N` is the size of a label in bytes.
     pub(super) fn decode<const N: usize>(&self, encoded: &[u8], out: &mut [u8]) -> Result<()> {
-        let mut channels = out.as_chunks_mut::<N>().0.chunks_mut(self.voxel_count()).enumerate();
+        let mut channels = out
+            .as_chunks_mut::<N>()
+            .0
+            .chunks_mut(self.voxel_count())
+            .enumerate();
         let decoded = channels.try_for_each(|(number, out)| {
             let start = u32::from_le_bytes(*encoded.as_chunks::<4>().0.get(number)?) as usize;
             self.decode_channel(encoded.get(start * 4..).filter(|_| start > number)?, out)
         });
-        decoded
-            .ok_or_else(|| error!(Corrupt, "damaged compressed_segmentation data; restore it or overwrite all of it"))
+        decoded.ok_or_else(|| {
+            error!(
+                Corrupt,
+                "damaged compressed_segmentation data; restore it or overwrite all of it"
+            )
+        })
     }
 
     fn decode_channel<const N: usize>(&self, channel: &[u8], out: &mut [[u8; N]]) -> Option<()> {
@@ -49,7 +70,10 @@ impl Blocks {
         let word = |at: usize| words.get(at).map(|word| u32::from_le_bytes(*word) as usize);
         for (number, (len, rows)) in self.rows().enumerate() {
             let (first, indexes) = (word(2 * number)?, word(2 * number + 1)?);
-            let (table, width) = (channel.get((first & 0xFF_FFFF) * 4..)?.as_chunks::<N>().0, first >> 24);
+            let (table, width) = (
+                channel.get((first & 0xFF_FFFF) * 4..)?.as_chunks::<N>().0,
+                first >> 24,
+            );
             if width > 32 || width.count_ones() > 1 {
                 return None;
             }
@@ -61,7 +85,8 @@ impl Blocks {
                 }
                 let mut bit = in_block * width;
                 for voxel in row {
-                    *voxel = *table.get(word(indexes + bit / 32)? >> (bit % 32) & ((1 << width) - 1))?;
+                    *voxel =
+                        *table.get(word(indexes + bit / 32)? >> (bit % 32) & ((1 << width) - 1))?;
                     bit += width;
                 }
             }
@@ -85,16 +110,30 @@ impl Blocks {
         let block_count = self.0.cells().count() as usize;
         let (mut words, mut indexes) = (vec![0; 2 * block_count], Vec::new());
         let mut tables = HashMap::<Vec<u64>, u32>::new();
-        let value = |label: &[u8; N]| u64::from_le_bytes(std::array::from_fn(|at| label.get(at).copied().unwrap_or(0)));
+        let value = |label: &[u8; N]| {
+            u64::from_le_bytes(std::array::from_fn(|at| {
+                label.get(at).copied().unwrap_or(0)
+            }))
+        };
         for (number, (len, rows)) in self.rows().enumerate() {
             let runs = |start: usize| channel[start..start + len].chunk_by(|a, b| a == b);
-            let mut table: Vec<u64> =
-                rows.clone().flat_map(|(start, _)| runs(start)).map(|run| value(&run[0])).collect();
+            let mut table: Vec<u64> = rows
+                .clone()
+                .flat_map(|(start, _)| runs(start))
+                .map(|run| value(&run[0]))
+                .collect();
             table.sort_unstable();
             table.dedup();
-            let width = if table.len() == 1 { 0 } else { ((table.len() - 1).ilog2() + 1).next_power_of_two() as usize };
+            let width = if table.len() == 1 {
+                0
+            } else {
+                ((table.len() - 1).ilog2() + 1).next_power_of_two() as usize
+            };
             let first = indexes.len();
-            indexes.resize(offset(first + (width * block_voxels).div_ceil(32), 29)? as usize, 0u32);
+            indexes.resize(
+                offset(first + (width * block_voxels).div_ceil(32), 29)? as usize,
+                0u32,
+            );
             for (start, in_block) in rows.filter(|_| width > 0) {
                 let mut bit = in_block * width;
                 for run in runs(start) {
@@ -109,16 +148,23 @@ impl Blocks {
                 Some(place) => *place,
                 None => {
                     let place = offset(words.len(), 24)?;
-                    words.extend(
-                        table.iter().flat_map(|label| [*label as u32, (label >> 32) as u32].into_iter().take(N / 4)),
-                    );
+                    words.extend(table.iter().flat_map(|label| {
+                        [*label as u32, (label >> 32) as u32]
+                            .into_iter()
+                            .take(N / 4)
+                    }));
                     *tables.entry(table).or_insert(place)
                 }
             };
-            (words[2 * number], words[2 * number + 1]) = (place | (width as u32) << 24, first as u32);
+            (words[2 * number], words[2 * number + 1]) =
+                (place | (width as u32) << 24, first as u32);
         }
         let indexes_start = offset(words.len(), 31)?;
-        words[..2 * block_count].iter_mut().skip(1).step_by(2).for_each(|place| *place += indexes_start);
+        words[..2 * block_count]
+            .iter_mut()
+            .skip(1)
+            .step_by(2)
+            .for_each(|place| *place += indexes_start);
         words.extend(indexes);
         Ok(words)
     }
@@ -126,7 +172,10 @@ impl Blocks {
 
 fn offset(words: usize, bits: u32) -> Result<u32> {
     if words >> bits != 0 {
-        fail!(TooLarge, "a chunk has more labels than compressed_segmentation can hold; use smaller chunks");
+        fail!(
+            TooLarge,
+            "a chunk has more labels than compressed_segmentation can hold; use smaller chunks"
+        );
     }
     Ok(words as u32)
 }

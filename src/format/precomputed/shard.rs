@@ -54,9 +54,14 @@ fn low_bits(number: u64, bits: u32) -> u64 {
 impl Sharding {
     pub(super) fn parse(settings: &Value, cells: Region, most_chunk_bytes: u64) -> Result<Self> {
         let choice = |name: &str, given: String, choices: &[&str]| {
-            let found = choices.iter().position(|choice| choice.eq_ignore_ascii_case(&given));
+            let found = choices
+                .iter()
+                .position(|choice| choice.eq_ignore_ascii_case(&given));
             found.ok_or_else(|| {
-                error!(Unsupported, "the sharding {name} '{given}' is not supported; use one of {choices:?}")
+                error!(
+                    Unsupported,
+                    "the sharding {name} '{given}' is not supported; use one of {choices:?}"
+                )
             })
         };
         let compression = |name| -> Result<_> {
@@ -69,19 +74,36 @@ impl Sharding {
         };
         let bits = |name, most: u32| match field(settings, name)? {
             bits if bits <= most => Ok(bits),
-            bits => Err(error!(Unsupported, "its {name} of {bits} is over the limit of {most}; reshard it")),
+            bits => Err(error!(
+                Unsupported,
+                "its {name} of {bits} is over the limit of {most}; reshard it"
+            )),
         };
-        choice("@type", field(settings, "@type")?, &["neuroglancer_uint64_sharded_v1"])?;
-        let id_bits: Vec<_> =
-            cells.end.iter().map(|count| u64::BITS - count.saturating_sub(1).leading_zeros()).collect();
+        choice(
+            "@type",
+            field(settings, "@type")?,
+            &["neuroglancer_uint64_sharded_v1"],
+        )?;
+        let id_bits: Vec<_> = cells
+            .end
+            .iter()
+            .map(|count| u64::BITS - count.saturating_sub(1).leading_zeros())
+            .collect();
         if id_bits.iter().sum::<u32>() > u64::BITS {
-            fail!(Unsupported, "it has too many chunks for ids of 64 bits; use larger chunks");
+            fail!(
+                Unsupported,
+                "it has too many chunks for ids of 64 bits; use larger chunks"
+            );
         }
         Ok(Self {
             preshift_bits: bits("preshift_bits", 64)?,
             minishard_bits: bits("minishard_bits", MAX_CHUNKS_PER_OBJECT.ilog2())?,
             shard_bits: bits("shard_bits", 64)?,
-            is_hashed: choice("hash", field(settings, "hash")?, &["identity", "murmurhash3_x86_128"])? == 1,
+            is_hashed: choice(
+                "hash",
+                field(settings, "hash")?,
+                &["identity", "murmurhash3_x86_128"],
+            )? == 1,
             index_compression: compression("minishard_index_encoding")?,
             data_compression: compression("data_encoding")?,
             cells,
@@ -92,13 +114,25 @@ impl Sharding {
     }
 
     pub(super) fn fingerprint(&self) -> String {
-        let Self { preshift_bits, minishard_bits, shard_bits, is_hashed, index_compression, data_compression, .. } =
-            self;
-        format!("{preshift_bits} {minishard_bits} {shard_bits} {is_hashed} {index_compression} {data_compression}")
+        let Self {
+            preshift_bits,
+            minishard_bits,
+            shard_bits,
+            is_hashed,
+            index_compression,
+            data_compression,
+            ..
+        } = self;
+        format!(
+            "{preshift_bits} {minishard_bits} {shard_bits} {is_hashed} {index_compression} {data_compression}"
+        )
     }
 
     pub(super) fn file_name(&self, shard: u64) -> String {
-        format!("{shard:0digits$x}.shard", digits = self.shard_bits.div_ceil(4) as usize)
+        format!(
+            "{shard:0digits$x}.shard",
+            digits = self.shard_bits.div_ceil(4) as usize
+        )
     }
 
     /// The shard, the minishard and the id of a chunk.
@@ -110,9 +144,14 @@ impl Sharding {
         let mut hash = id.unbounded_shr(self.preshift_bits);
         if self.is_hashed {
             // Reading from a slice cannot fail.
-            hash = murmur3::murmur3_x86_128(&mut &hash.to_le_bytes()[..], 0).unwrap_or_default() as u64;
+            hash = murmur3::murmur3_x86_128(&mut &hash.to_le_bytes()[..], 0).unwrap_or_default()
+                as u64;
         }
-        (low_bits(hash >> self.minishard_bits, self.shard_bits), low_bits(hash, self.minishard_bits), id)
+        (
+            low_bits(hash >> self.minishard_bits, self.shard_bits),
+            low_bits(hash, self.minishard_bits),
+            id,
+        )
     }
 
     /// The length of the table that opens a file. All offsets count from its end.
@@ -121,18 +160,37 @@ impl Sharding {
     }
 
     /// `entry` is a minishard's part of the table.
-    fn read_minishard(&self, file: Object, shard: u64, number: u64, mut entry: &[u8]) -> Result<Minishard> {
+    fn read_minishard(
+        &self,
+        file: Object,
+        shard: u64,
+        number: u64,
+        mut entry: &[u8],
+    ) -> Result<Minishard> {
         let address = || file.storage.address(file.key);
-        let damaged = || error!(Corrupt, "{}: the index of minishard {number} is damaged; restore the file", address());
-        let [start, end] = [entry.get_u64_le(), entry.get_u64_le()].map(|at| at.saturating_add(self.table_bytes()));
+        let damaged = || {
+            error!(
+                Corrupt,
+                "{}: the index of minishard {number} is damaged; restore the file",
+                address()
+            )
+        };
+        let [start, end] = [entry.get_u64_le(), entry.get_u64_le()]
+            .map(|at| at.saturating_add(self.table_bytes()));
         let at_most = self.cells.count().min(MAX_CHUNKS_PER_OBJECT / 4) as usize * ENTRY_BYTES;
         if end < start || end == u64::MAX || end - start > 2 * at_most as u64 + 1024 {
             return Err(damaged());
         } else if start == end {
             return Ok(Vec::new());
         }
-        let index = self.index_compression.decompress(&file.read(start..end)?, at_most);
-        self.parse_minishard(&index.map_err(|error| error.within(address()))?, (shard, number)).ok_or_else(damaged)
+        let index = self
+            .index_compression
+            .decompress(&file.read(start..end)?, at_most);
+        self.parse_minishard(
+            &index.map_err(|error| error.within(address()))?,
+            (shard, number),
+        )
+        .ok_or_else(damaged)
     }
 
     fn parse_minishard(&self, index: &[u8], place: (u64, u64)) -> Option<Minishard> {
@@ -140,35 +198,55 @@ impl Sharding {
         let (mut id, mut end, mut chunks) = (0u64, self.table_bytes(), Vec::with_capacity(count));
         for at in 0..count {
             // The format's sums wrap, which lets a writer store chunks in any order.
-            let [step, gap, size] = [0, 1, 2].map(|run| u64::from_le_bytes(numbers[run * count + at]));
+            let [step, gap, size] =
+                [0, 1, 2].map(|run| u64::from_le_bytes(numbers[run * count + at]));
             let start = end.wrapping_add(gap);
             (id, end) = (id.wrapping_add(step), start.checked_add(size)?);
             // A garbled id would otherwise make its chunk look absent.
-            let belongs = self.place_of(id) == (place.0, place.1, id) && low_bits(id, self.id_bits.iter().sum()) == id;
+            let belongs = self.place_of(id) == (place.0, place.1, id)
+                && low_bits(id, self.id_bits.iter().sum()) == id;
             (belongs && start >= self.table_bytes() && size <= self.most_chunk_bytes)
                 .then(|| chunks.push((id, start..end)))?;
         }
         chunks.sort_by_key(|(id, _)| *id);
-        (index.len() == count * ENTRY_BYTES && chunks.windows(2).all(|pair| pair[0].0 < pair[1].0)).then_some(chunks)
+        (index.len() == count * ENTRY_BYTES && chunks.windows(2).all(|pair| pair[0].0 < pair[1].0))
+            .then_some(chunks)
     }
 
     fn minishard(&self, file: Object, shard: u64, number: u64) -> Result<Arc<Minishard>> {
         if let Some(minishard) = self.minishards.get(&(shard, number), file.version) {
             return Ok(minishard);
         }
-        let minishard = self.read_minishard(file, shard, number, &file.read(16 * number..16 * (number + 1))?)?;
+        let minishard = self.read_minishard(
+            file,
+            shard,
+            number,
+            &file.read(16 * number..16 * (number + 1))?,
+        )?;
         let bytes = minishard.len() * ENTRY_BYTES;
-        Ok(self.minishards.insert((shard, number), file.version.clone(), minishard, bytes))
+        Ok(self
+            .minishards
+            .insert((shard, number), file.version.clone(), minishard, bytes))
     }
 
-    pub(super) fn fetch(&self, storage: &dyn Storage, key: &str, chunks: &[Position]) -> Result<StoredChunks> {
+    pub(super) fn fetch(
+        &self,
+        storage: &dyn Storage,
+        key: &str,
+        chunks: &[Position],
+    ) -> Result<StoredChunks> {
         let places: Vec<_> = chunks.iter().map(|chunk| self.place(chunk)).collect();
-        let guess = places.iter().find_map(|&(shard, number, _)| Some(self.minishards.latest(&(shard, number))?.0));
+        let guess = places
+            .iter()
+            .find_map(|&(shard, number, _)| Some(self.minishards.latest(&(shard, number))?.0));
         ranges::fetch_indexed(storage, key, guess, chunks.len(), |file| {
             let mut ranges = Vec::with_capacity(places.len());
             for &(shard, number, id) in &places {
                 ranges.push(match self.minishard(file, shard, number) {
-                    Ok(index) => Ok(index.binary_search_by_key(&id, |(id, _)| *id).ok().map(|at| index[at].1.clone())),
+                    Ok(index) => Ok(index
+                        .binary_search_by_key(&id, |(id, _)| *id)
+                        .ok()
+                        .map(|at| index[at].1.clone())),
                     Err(error) if error.kind() == Kind::Corrupt => Err(error),
                     Err(error) => return Err(error),
                 });
@@ -178,7 +256,12 @@ impl Sharding {
     }
 
     /// Every chunk of a stored shard that is not in `contents` yet, by minishard and id.
-    fn add_kept(&self, file: Object, shard: u64, contents: &mut BTreeMap<(u64, u64), Content>) -> Result<()> {
+    fn add_kept(
+        &self,
+        file: Object,
+        shard: u64,
+        contents: &mut BTreeMap<(u64, u64), Content>,
+    ) -> Result<()> {
         let mut end = 0;
         for (number, entry) in (0..).zip(file.read(0..self.table_bytes())?.chunks(16)) {
             for (id, range) in self.read_minishard(file, shard, number, entry)? {
@@ -194,7 +277,10 @@ impl Sharding {
     /// Whether `changed` holds every chunk of its shard. Only a search can tell, so in a huge scale it does not.
     fn covers_shard(&self, changed: &[Position]) -> bool {
         let shard = self.place(&changed[0]).0;
-        let mut members = self.cells.positions().filter(|chunk| self.place(chunk).0 == shard);
+        let mut members = self
+            .cells
+            .positions()
+            .filter(|chunk| self.place(chunk).0 == shard);
         self.cells.count() <= MAX_CHUNKS_PER_OBJECT && members.nth(changed.len()).is_none()
     }
 
@@ -205,11 +291,22 @@ impl Sharding {
         changed: &dyn ChangedChunks,
         sink: &mut dyn Sink,
     ) -> Result<()> {
-        let places = changed.indexes().iter().map(|chunk| self.place(chunk)).enumerate();
-        let mut contents: BTreeMap<_, _> =
-            places.map(|(at, (_, number, id))| ((number, id), Content::Changed(at))).collect();
-        let file = old.version.as_ref().map(|version| Object { storage, key: &old.key, version });
-        match file.map_or(Ok(()), |file| self.add_kept(file, self.place(&changed.indexes()[0]).0, &mut contents)) {
+        let places = changed
+            .indexes()
+            .iter()
+            .map(|chunk| self.place(chunk))
+            .enumerate();
+        let mut contents: BTreeMap<_, _> = places
+            .map(|(at, (_, number, id))| ((number, id), Content::Changed(at)))
+            .collect();
+        let file = old.version.as_ref().map(|version| Object {
+            storage,
+            key: &old.key,
+            version,
+        });
+        match file.map_or(Ok(()), |file| {
+            self.add_kept(file, self.place(&changed.indexes()[0]).0, &mut contents)
+        }) {
             Err(error) if error.kind() == Kind::Corrupt && self.covers_shard(changed.indexes()) => {
                 contents.retain(|_, content| matches!(content, Content::Changed(_)));
             }
@@ -219,9 +316,11 @@ impl Sharding {
         let address = storage.address(&old.key);
         let contents: Vec<_> = contents.into_iter().collect();
         let (mut table, mut written) = (vec![0; self.table_bytes() as usize], 0);
-        sink.seek(SeekFrom::Start(self.table_bytes())).at(&address)?;
+        sink.seek(SeekFrom::Start(self.table_bytes()))
+            .at(&address)?;
         for minishard in contents.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let (mut steps, mut gaps, mut sizes) = (Vec::new(), vec![0; minishard.len()], Vec::new());
+            let (mut steps, mut gaps, mut sizes) =
+                (Vec::new(), vec![0; minishard.len()], Vec::new());
             gaps[0] = written;
             let touch = |a: &(_, Content), b: &(_, Content)| matches!((&a.1, &b.1), (Content::Kept(a), Content::Kept(b)) if a.end == b.start);
             for run in minishard.chunk_by(touch) {
@@ -240,18 +339,29 @@ impl Sharding {
                         }
                     });
                 }
-                file.zip(kept).map_or(Ok(()), |(file, range)| file.copy(range, sink))?;
+                file.zip(kept)
+                    .map_or(Ok(()), |(file, range)| file.copy(range, sink))?;
             }
-            (1..steps.len()).rev().for_each(|at| steps[at] -= steps[at - 1]);
+            (1..steps.len())
+                .rev()
+                .for_each(|at| steps[at] -= steps[at - 1]);
             let start = written + sizes.iter().sum::<u64>();
-            let index: Vec<u8> = [steps, gaps, sizes].into_iter().flatten().flat_map(u64::to_le_bytes).collect();
+            let index: Vec<u8> = [steps, gaps, sizes]
+                .into_iter()
+                .flatten()
+                .flat_map(u64::to_le_bytes)
+                .collect();
             let index = self.index_compression.compress(&index)?;
             sink.write_all(&index).at(&address)?;
             written = start + index.len() as u64;
             table[16 * minishard[0].0.0 as usize..][..16]
                 .copy_from_slice([start, written].map(u64::to_le_bytes).as_flattened());
         }
-        sink.rewind().and_then(|()| sink.write_all(&table)).at(&address)?;
-        sink.seek(SeekFrom::Start(self.table_bytes() + written)).map(drop).at(&address)
+        sink.rewind()
+            .and_then(|()| sink.write_all(&table))
+            .at(&address)?;
+        sink.seek(SeekFrom::Start(self.table_bytes() + written))
+            .map(drop)
+            .at(&address)
     }
 }

@@ -47,16 +47,32 @@ impl Storage for Unlistable {
 #[test]
 fn storage_that_cannot_list_finds_children_in_metadata() {
     let folder = tempfile::tempdir().unwrap();
-    let storage = Arc::new(Unlistable(LocalStorage::new(folder.path()), AtomicUsize::new(0)));
-    let put = |key, document: Value| (&storage.0 as &dyn Storage).put(key, document.to_string().as_bytes()).unwrap();
+    let storage = Arc::new(Unlistable(
+        LocalStorage::new(folder.path()),
+        AtomicUsize::new(0),
+    ));
+    let put = |key, document: Value| {
+        (&storage.0 as &dyn Storage)
+            .put(key, document.to_string().as_bytes())
+            .unwrap()
+    };
     let array = json!({"zarr_format": 2, "shape": [2], "chunks": [2], "dtype": "|u1", "order": "C", "fill_value": 0});
     let levels = json!([{"path": "scale0/image"}, {"path": "./s1/"}, {"path": "../escape"}]);
-    put(".zmetadata", json!({"metadata": {".zgroup": {}, "image/.zattrs": {}, "deep/er/.zarray": {}}}));
-    put("image/.zattrs", json!({"multiscales": [{"axes": ["T"], "datasets": levels}]}));
+    put(
+        ".zmetadata",
+        json!({"metadata": {".zgroup": {}, "image/.zattrs": {}, "deep/er/.zarray": {}}}),
+    );
+    put(
+        "image/.zattrs",
+        json!({"multiscales": [{"axes": ["T"], "datasets": levels}]}),
+    );
     put("image/labels/.zattrs", json!({"labels": ["cells"]}));
     put("image/s1/.zarray", array.clone());
     put("unnamed/.zarray", array);
-    put("v3/zarr.json", json!({"node_type": "group", "consolidated_metadata": {"metadata": {"a/b": {}, "c": {}}}}));
+    put(
+        "v3/zarr.json",
+        json!({"node_type": "group", "consolidated_metadata": {"metadata": {"a/b": {}, "c": {}}}}),
+    );
 
     let source = Source::at(storage.clone(), String::new());
     for (group, children) in [
@@ -67,17 +83,28 @@ fn storage_that_cannot_list_finds_children_in_metadata() {
         ("image/labels", "cells"),
         ("v3", "a c"),
     ] {
-        assert!(matches!(source.node(group), Ok(Some(Node::Group))), "{group}");
+        assert!(
+            matches!(source.node(group), Ok(Some(Node::Group))),
+            "{group}"
+        );
         assert_eq!(source.children(group).unwrap().join(" "), children);
     }
     assert!(matches!(source.node("unnamed"), Ok(Some(Node::Array(_)))));
     assert!(matches!(source.node("image/../unnamed"), Ok(None)));
 
     storage.1.store(0, Relaxed);
-    let Ok(Some(Node::Array(level))) = source.node("image/s1") else { panic!("no array") };
+    let Ok(Some(Node::Array(level))) = source.node("image/s1") else {
+        panic!("no array")
+    };
     let requests = storage.1.load(Relaxed);
     assert!(requests <= 8, "{requests} requests");
     let pyramid = level.description().pyramid.clone().unwrap();
-    assert_eq!((pyramid.levels, pyramid.level), (vec!["image/scale0/image".to_owned(), "image/s1".to_owned()], 1));
+    assert_eq!(
+        (pyramid.levels, pyramid.level),
+        (
+            vec!["image/scale0/image".to_owned(), "image/s1".to_owned()],
+            1
+        )
+    );
     assert_eq!(level.description().axes[0].name, "t");
 }

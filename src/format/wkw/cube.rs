@@ -49,32 +49,63 @@ pub(super) struct Header {
 impl Header {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
         let Some(&[sides, block_type, dtype, voxel_bytes, ..]) = bytes.strip_prefix(MAGIC) else {
-            fail!(Corrupt, "it does not start with a WKW header of version 1; restore it");
+            fail!(
+                Corrupt,
+                "it does not start with a WKW header of version 1; restore it"
+            );
         };
-        let Some(&block_type) =
-            [BlockType::Raw, BlockType::Lz4, BlockType::Lz4Hc].get(usize::from(block_type).wrapping_sub(1))
+        let Some(&block_type) = [BlockType::Raw, BlockType::Lz4, BlockType::Lz4Hc]
+            .get(usize::from(block_type).wrapping_sub(1))
         else {
-            fail!(Corrupt, "its header gives the unknown block type {block_type}; restore it");
+            fail!(
+                Corrupt,
+                "its header gives the unknown block type {block_type}; restore it"
+            );
         };
         let Some(&dtype) = DTYPES.get(usize::from(dtype).wrapping_sub(1)) else {
-            fail!(Corrupt, "its header gives the unknown voxel type {dtype}; restore it");
+            fail!(
+                Corrupt,
+                "its header gives the unknown voxel type {dtype}; restore it"
+            );
         };
         let channels = usize::from(voxel_bytes) / dtype.size();
         if channels == 0 || channels * dtype.size() != usize::from(voxel_bytes) {
-            fail!(Corrupt, "its header gives {voxel_bytes} bytes for a voxel of {dtype}; restore it");
+            fail!(
+                Corrupt,
+                "its header gives {voxel_bytes} bytes for a voxel of {dtype}; restore it"
+            );
         }
-        Ok(Self { block_bits: (sides & 15).into(), cube_bits: (sides >> 4).into(), block_type, dtype, channels })
+        Ok(Self {
+            block_bits: (sides & 15).into(),
+            cube_bits: (sides >> 4).into(),
+            block_type,
+            dtype,
+            channels,
+        })
     }
 
     fn bytes(&self) -> Vec<u8> {
-        let dtype = DTYPES.iter().take_while(|dtype| **dtype != self.dtype).count() + 1;
+        let dtype = DTYPES
+            .iter()
+            .take_while(|dtype| **dtype != self.dtype)
+            .count()
+            + 1;
         let sides = (self.cube_bits << 4 | self.block_bits) as u8;
-        let fields = [sides, self.block_type as u8, dtype as u8, (self.channels * self.dtype.size()) as u8];
+        let fields = [
+            sides,
+            self.block_type as u8,
+            dtype as u8,
+            (self.channels * self.dtype.size()) as u8,
+        ];
         [MAGIC, &fields, &self.first_block().to_le_bytes()].concat()
     }
 
     pub(super) fn compression(&self) -> Compression {
-        if self.is_raw() { Compression::None } else { Compression::Lz4Block }
+        if self.is_raw() {
+            Compression::None
+        } else {
+            Compression::Lz4Block
+        }
     }
 
     fn is_raw(&self) -> bool {
@@ -90,7 +121,12 @@ impl Header {
     }
 
     fn first_block(&self) -> u64 {
-        HEADER_BYTES + if self.is_raw() { 0 } else { 8 * self.block_count() }
+        HEADER_BYTES
+            + if self.is_raw() {
+                0
+            } else {
+                8 * self.block_count()
+            }
     }
 
     /// Turns a block of this header's type into one of `target`'s.
@@ -117,10 +153,23 @@ impl Cube {
         let address = || file.storage.address(file.key);
         let bytes = file.read(0..HEADER_BYTES)?;
         let header = Header::parse(&bytes).map_err(|error| error.within(address()))?;
-        if (Header { block_type: template.block_type, ..header }) != *template || bytes != header.bytes() {
-            fail!(Corrupt, "{}: its header disagrees with header.wkw or with itself; restore it", address());
+        if (Header {
+            block_type: template.block_type,
+            ..header
+        }) != *template
+            || bytes != header.bytes()
+        {
+            fail!(
+                Corrupt,
+                "{}: its header disagrees with header.wkw or with itself; restore it",
+                address()
+            );
         }
-        let table = if header.is_raw() { Bytes::new() } else { file.read(HEADER_BYTES - 8..header.first_block())? };
+        let table = if header.is_raw() {
+            Bytes::new()
+        } else {
+            file.read(HEADER_BYTES - 8..header.first_block())?
+        };
         Ok(Self { header, table })
     }
 
@@ -136,10 +185,15 @@ impl Cube {
         let mut entries = &self.table[number as usize * 8..];
         let range = entries.get_u64_le()..entries.get_u64_le();
         // LZ4 never grows data by as much as this allows.
-        if range.start < self.header.first_block() || range.is_empty() || range.end - range.start > len + len / 64 + 64
+        if range.start < self.header.first_block()
+            || range.is_empty()
+            || range.end - range.start > len + len / 64 + 64
         {
             let address = file.storage.address(file.key);
-            fail!(Corrupt, "{address}: its jump table puts block {number} at the bytes {range:?}; restore it");
+            fail!(
+                Corrupt,
+                "{address}: its jump table puts block {number} at the bytes {range:?}; restore it"
+            );
         }
         Ok(range)
     }
@@ -147,7 +201,8 @@ impl Cube {
     /// Checks that every block but the `changed` ones can be copied.
     pub(super) fn check_kept(&self, file: Object, changed: &BTreeMap<u64, usize>) -> Result<()> {
         let mut end = 0;
-        for number in (0..self.header.block_count()).filter(|number| !changed.contains_key(number)) {
+        for number in (0..self.header.block_count()).filter(|number| !changed.contains_key(number))
+        {
             end = end.max(self.block(file, number)?.end);
         }
         file.read(end.saturating_sub(1)..end).map(drop)
@@ -167,7 +222,11 @@ pub(super) struct Rebuild<'a> {
 impl Rebuild<'_> {
     pub(super) fn write(&self, sink: &mut dyn Sink) -> Result<()> {
         sink.write_all(&self.header.bytes()).at(&self.address)?;
-        if self.header.is_raw() { self.write_raw(sink) } else { self.write_compressed(sink) }
+        if self.header.is_raw() {
+            self.write_raw(sink)
+        } else {
+            self.write_compressed(sink)
+        }
     }
 
     /// The whole cube in order: a run of kept blocks, then the changed block that ends it, if any.
@@ -175,14 +234,19 @@ impl Rebuild<'_> {
         let stops = self.changed.iter().map(|(number, at)| (*number, Some(*at)));
         stops
             .chain([(self.header.block_count(), None)])
-            .scan(0, |next, (stop, at)| Some((std::mem::replace(next, stop + 1)..stop, at)))
+            .scan(0, |next, (stop, at)| {
+                Some((std::mem::replace(next, stop + 1)..stop, at))
+            })
     }
 
     fn write_raw(&self, sink: &mut dyn Sink) -> Result<()> {
         let start_of = |number: u64| HEADER_BYTES + number * self.header.block_bytes();
         let mut written = HEADER_BYTES;
         let mut put = |start: u64, bytes: &[u8], skip_zeros: bool| {
-            for (at, page) in (start..).step_by(ZERO_PAGE.len()).zip(bytes.chunks(ZERO_PAGE.len())) {
+            for (at, page) in (start..)
+                .step_by(ZERO_PAGE.len())
+                .zip(bytes.chunks(ZERO_PAGE.len()))
+            {
                 if skip_zeros && *page == ZERO_PAGE[..page.len()] {
                     continue;
                 }
@@ -200,7 +264,11 @@ impl Rebuild<'_> {
             let end = start_of(kept.end);
             if let Some((file, _)) = self.old {
                 for start in (start_of(kept.start)..end).step_by(PIECE_BYTES as usize) {
-                    put(start, &file.read(start..end.min(start + PIECE_BYTES))?, true)?;
+                    put(
+                        start,
+                        &file.read(start..end.min(start + PIECE_BYTES))?,
+                        true,
+                    )?;
                 }
             }
             if let Some(at) = changed {
@@ -221,16 +289,26 @@ impl Rebuild<'_> {
             end += len;
             table.extend(end.to_le_bytes());
         };
-        sink.seek(SeekFrom::Start(self.header.first_block())).at(&self.address)?;
+        sink.seek(SeekFrom::Start(self.header.first_block()))
+            .at(&self.address)?;
         for (kept, changed) in self.runs() {
             for number in kept.clone() {
                 match self.old {
-                    Some((file, cube)) => note(cube.block(file, number).map(|range| range.end - range.start)?),
-                    None => sink.write_all(&empty).map(|()| note(empty.len() as u64)).at(&self.address)?,
+                    Some((file, cube)) => note(
+                        cube.block(file, number)
+                            .map(|range| range.end - range.start)?,
+                    ),
+                    None => sink
+                        .write_all(&empty)
+                        .map(|()| note(empty.len() as u64))
+                        .at(&self.address)?,
                 }
             }
             if let Some((file, cube)) = self.old.filter(|_| !kept.is_empty()) {
-                file.copy(cube.block(file, kept.start)?.start..cube.block(file, kept.end - 1)?.end, sink)?;
+                file.copy(
+                    cube.block(file, kept.start)?.start..cube.block(file, kept.end - 1)?.end,
+                    sink,
+                )?;
             }
             if let Some(at) = changed {
                 let block = (self.encoded)(at)?;
@@ -238,7 +316,9 @@ impl Rebuild<'_> {
                 note(block.len() as u64);
             }
         }
-        sink.seek(SeekFrom::Start(HEADER_BYTES)).and_then(|_| sink.write_all(&table)).at(&self.address)?;
+        sink.seek(SeekFrom::Start(HEADER_BYTES))
+            .and_then(|_| sink.write_all(&table))
+            .at(&self.address)?;
         sink.seek(SeekFrom::Start(end)).map(drop).at(&self.address)
     }
 }

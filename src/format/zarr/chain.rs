@@ -52,23 +52,43 @@ enum Step {
 
 impl Chain {
     /// `shape` has passed the limit on chunks.
-    pub(super) fn new(codecs: &[Codec], shape: &[u64], mut dtype: Dtype, fill: &[u8]) -> Result<Self> {
+    pub(super) fn new(
+        codecs: &[Codec],
+        shape: &[u64],
+        mut dtype: Dtype,
+        fill: &[u8],
+    ) -> Result<Self> {
         if codecs.len() > MAX_CODECS {
-            fail!(Unsupported, "its {} codecs are over the limit of {MAX_CODECS}", codecs.len());
+            fail!(
+                Unsupported,
+                "its {} codecs are over the limit of {MAX_CODECS}",
+                codecs.len()
+            );
         }
         let mut shape = Position::from(shape);
         let len = shape.iter().product::<u64>() as usize * dtype.size();
-        let mut chain = Self { stages: Vec::new(), names: Vec::new(), len, is_fixed: true, read_only_reason: None };
+        let mut chain = Self {
+            stages: Vec::new(),
+            names: Vec::new(),
+            len,
+            is_fixed: true,
+            read_only_reason: None,
+        };
         // Whether the data is still an array of `shape` and `dtype`, or already bytes.
         let mut is_array = true;
         for codec in codecs {
             let mut name = codec.name.clone();
             match &*codec.name {
                 "transpose" | "bytes" | "endian" | "sharding_indexed" if !is_array => {
-                    return Err(malformed(format_args!("codec '{name}' comes after the array has become bytes")));
+                    return Err(malformed(format_args!(
+                        "codec '{name}' comes after the array has become bytes"
+                    )));
                 }
                 "transpose" => {
-                    let (whole, order) = (Selection::whole(&shape), transpose_order(codec, shape.len())?);
+                    let (whole, order) = (
+                        Selection::whole(&shape),
+                        transpose_order(codec, shape.len())?,
+                    );
                     let [decoded, encoded] = [&whole, &whole.transpose(&order)]
                         .map(|selection| Box::new(Placement::dense(selection, dtype.size())));
                     shape = order.iter().map(|&axis| shape[axis]).collect();
@@ -87,12 +107,20 @@ impl Chain {
                 }
                 "sharding_indexed" => {
                     // An absent inner chunk is the fill value as the filters before would encode it.
-                    if chain.stages.iter().any(|stage| matches!(stage.step, Step::Filter(_))) {
-                        fail!(Unsupported, "a filter before sharding is not supported; move it into the shard");
+                    if chain
+                        .stages
+                        .iter()
+                        .any(|stage| matches!(stage.step, Step::Filter(_)))
+                    {
+                        fail!(
+                            Unsupported,
+                            "a filter before sharding is not supported; move it into the shard"
+                        );
                     }
                     let shard = WholeShard::new(codec, &shape, dtype, fill)?;
                     name = format!("sharded({})", shard.inner);
-                    chain.read_only_reason = chain.read_only_reason.or(shard.inner.read_only_reason());
+                    chain.read_only_reason =
+                        chain.read_only_reason.or(shard.inner.read_only_reason());
                     let len = shard.encoded_limit();
                     chain.push(Step::Shard(Box::new(shard)), len);
                     (is_array, chain.is_fixed) = (false, false);
@@ -101,7 +129,10 @@ impl Chain {
                 "delta" | "fixedscaleoffset" | "quantize" | "astype" => {
                     let filter = Filter::new(codec, dtype)?;
                     let size = filter.decoded.0.size();
-                    if !chain.is_fixed || !chain.len.is_multiple_of(size) || (is_array && size != dtype.size()) {
+                    if !chain.is_fixed
+                        || !chain.len.is_multiple_of(size)
+                        || (is_array && size != dtype.size())
+                    {
                         return Err(codec.misconfigured("dtype"));
                     }
                     if !filter.is_lossless() {
@@ -114,46 +145,70 @@ impl Chain {
                 _ => {
                     name = chain.push_bytes_codec(codec, dtype.size())?;
                     if is_array {
-                        return Err(malformed(format_args!("codec '{name}' comes before the 'bytes' codec")));
+                        return Err(malformed(format_args!(
+                            "codec '{name}' comes before the 'bytes' codec"
+                        )));
                     }
                 }
             }
             if chain.len as u64 > 2 * MAX_CHUNK_BYTES {
-                fail!(Unsupported, "codec '{name}' takes its chunks over the limit of {MAX_CHUNK_BYTES} bytes");
+                fail!(
+                    Unsupported,
+                    "codec '{name}' takes its chunks over the limit of {MAX_CHUNK_BYTES} bytes"
+                );
             }
             chain.names.push(name);
         }
-        if is_array { Err(malformed("its codecs lack 'bytes'")) } else { Ok(chain) }
+        if is_array {
+            Err(malformed("its codecs lack 'bytes'"))
+        } else {
+            Ok(chain)
+        }
     }
 
     /// Gives the codec's name for people.
     fn push_bytes_codec(&mut self, codec: &Codec, item_size: usize) -> Result<String> {
         let (step, added) = match &*codec.name {
-            "crc32c" if codec.settings["location"] == "start" => return Err(codec.misconfigured("location")),
+            "crc32c" if codec.settings["location"] == "start" => {
+                return Err(codec.misconfigured("location"));
+            }
             "crc32c" => (Step::Zarrs(Arc::new(Crc32cCodec::new())), Some(4)),
             "fletcher32" => (Step::Fletcher32, Some(4)),
             "shuffle" => match codec.settings["elementsize"].as_u64().unwrap_or(4) {
-                size @ ..=0xffff => (Step::Zarrs(Arc::new(ShuffleCodec::new(size.max(1) as usize))), Some(0)),
+                size @ ..=0xffff => (
+                    Step::Zarrs(Arc::new(ShuffleCodec::new(size.max(1) as usize))),
+                    Some(0),
+                ),
                 _ => return Err(codec.misconfigured("elementsize")),
             },
             "lz4" => (Step::SizedLz4, None),
             _ => (Step::Compress(compression(codec, item_size)?), None),
         };
         if codec.name == "lzma" && codec.settings["format"] == 2 {
-            self.read_only_reason = Some("slicefs reads the legacy .lzma container but does not write it".into());
+            self.read_only_reason =
+                Some("slicefs reads the legacy .lzma container but does not write it".into());
         }
-        let name = if let Step::Compress(compression) = &step { compression.to_string() } else { codec.name.clone() };
+        let name = if let Step::Compress(compression) = &step {
+            compression.to_string()
+        } else {
+            codec.name.clone()
+        };
         self.is_fixed &= added.is_some();
         self.push(step, self.len + added.unwrap_or(self.len / 6 + 1024));
         Ok(name)
     }
 
     fn push(&mut self, step: Step, encoded_len: usize) {
-        self.stages.push(Stage { step, len: std::mem::replace(&mut self.len, encoded_len) });
+        self.stages.push(Stage {
+            step,
+            len: std::mem::replace(&mut self.len, encoded_len),
+        });
     }
 
     fn refuse_writes(&mut self, name: &str) {
-        self.read_only_reason = Some(format!("its '{name}' filter is lossy; copy it to a lossless array to edit it"));
+        self.read_only_reason = Some(format!(
+            "its '{name}' filter is lossy; copy it to a lossless array to edit it"
+        ));
     }
 
     pub(super) fn read_only_reason(&self) -> Option<String> {
@@ -177,7 +232,13 @@ impl Chain {
     /// The first stage writes straight into `out`, so a lone compressor copies nothing.
     pub(super) fn decode(&self, encoded: &[u8], out: &mut [u8]) -> Result<()> {
         let (swap, stages) = match &self.stages[..] {
-            [Stage { step: Step::SwapBytes(dtype), .. }, rest @ ..] => (Some(dtype), rest),
+            [
+                Stage {
+                    step: Step::SwapBytes(dtype),
+                    ..
+                },
+                rest @ ..,
+            ] => (Some(dtype), rest),
             all => (None, all),
         };
         let mut bytes = Cow::Borrowed(encoded);
@@ -206,7 +267,11 @@ impl Chain {
 
 impl fmt::Display for Chain {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        if self.names.is_empty() { out.write_str("raw") } else { out.write_str(&self.names.join("+")) }
+        if self.names.is_empty() {
+            out.write_str("raw")
+        } else {
+            out.write_str(&self.names.join("+"))
+        }
     }
 }
 
@@ -214,15 +279,29 @@ impl Stage {
     fn decode(&self, encoded: &[u8]) -> Result<Vec<u8>> {
         match &self.step {
             Step::Compress(compression) => compression.decompress(encoded, self.len),
-            Step::SizedLz4 => Compression::Lz4Block.decompress(encoded.get(4..).unwrap_or_default(), self.len),
+            Step::SizedLz4 => {
+                Compression::Lz4Block.decompress(encoded.get(4..).unwrap_or_default(), self.len)
+            }
             Step::Fletcher32 => match encoded.split_last_chunk() {
                 Some((data, checksum)) if fletcher32(data) == *checksum => Ok(data.to_vec()),
-                _ => fail!(Corrupt, "damaged data (the checksum is invalid); restore it or overwrite all of it"),
+                _ => fail!(
+                    Corrupt,
+                    "damaged data (the checksum is invalid); restore it or overwrite all of it"
+                ),
             },
             Step::Zarrs(codec) => codec
-                .decode(encoded.into(), &BytesRepresentation::UnboundedSize, &CodecOptions::default())
+                .decode(
+                    encoded.into(),
+                    &BytesRepresentation::UnboundedSize,
+                    &CodecOptions::default(),
+                )
                 .map(Cow::into_owned)
-                .map_err(|cause| error!(Corrupt, "damaged data ({cause}); restore it or overwrite all of it")),
+                .map_err(|cause| {
+                    error!(
+                        Corrupt,
+                        "damaged data ({cause}); restore it or overwrite all of it"
+                    )
+                }),
             _ => {
                 let mut out = vec![0; self.len];
                 self.decode_into(encoded, &mut out).map(|()| out)
@@ -233,15 +312,28 @@ impl Stage {
     fn decode_into(&self, bytes: &[u8], out: &mut [u8]) -> Result<()> {
         let expect = |len: usize| match bytes.len() {
             found if found == len => Ok(()),
-            found => Err(error!(Corrupt, "it holds {found} bytes where {len} are expected; restore or overwrite it")),
+            found => Err(error!(
+                Corrupt,
+                "it holds {found} bytes where {len} are expected; restore or overwrite it"
+            )),
         };
         match &self.step {
-            Step::Transpose { decoded, encoded } => expect(out.len()).map(|()| encoded.copy(bytes, decoded, out)),
-            Step::SwapBytes(dtype) => Compression::None.decompress_into(bytes, out).map(|()| dtype.swap_bytes(out)),
-            Step::Filter(filter) => expect(filter.encoded_len(out.len())).map(|()| filter.decode(bytes, out)),
+            Step::Transpose { decoded, encoded } => {
+                expect(out.len()).map(|()| encoded.copy(bytes, decoded, out))
+            }
+            Step::SwapBytes(dtype) => Compression::None
+                .decompress_into(bytes, out)
+                .map(|()| dtype.swap_bytes(out)),
+            Step::Filter(filter) => {
+                expect(filter.encoded_len(out.len())).map(|()| filter.decode(bytes, out))
+            }
             Step::Compress(compression) => compression.decompress_into(bytes, out),
-            Step::SizedLz4 => Compression::Lz4Block.decompress_into(bytes.get(4..).unwrap_or_default(), out),
-            Step::Fletcher32 | Step::Zarrs(_) => Compression::None.decompress_into(&self.decode(bytes)?, out),
+            Step::SizedLz4 => {
+                Compression::Lz4Block.decompress_into(bytes.get(4..).unwrap_or_default(), out)
+            }
+            Step::Fletcher32 | Step::Zarrs(_) => {
+                Compression::None.decompress_into(&self.decode(bytes)?, out)
+            }
             Step::Shard(shard) => shard.decode(bytes, out),
         }
     }
@@ -262,7 +354,10 @@ impl Stage {
             Step::Compress(compression) => compression.compress(&bytes)?,
             Step::SizedLz4 => lz4_flex::block::compress_prepend_size(&bytes),
             Step::Fletcher32 => [&bytes[..], &fletcher32(&bytes)].concat(),
-            Step::Zarrs(codec) => codec.encode(bytes, &CodecOptions::default()).map_err(malformed)?.into_owned(),
+            Step::Zarrs(codec) => codec
+                .encode(bytes, &CodecOptions::default())
+                .map_err(malformed)?
+                .into_owned(),
             Step::Shard(shard) => shard.encode(&bytes)?,
         })
     }
@@ -283,36 +378,72 @@ pub(super) fn transpose_order(codec: &Codec, rank: usize) -> Result<Vec<usize>> 
     let order: Vec<usize> = match &codec.settings["order"] {
         order if order == "C" => (0..rank).collect(),
         order if order == "F" => (0..rank).rev().collect(),
-        order => json::integers(order).into_iter().flatten().map(|axis| axis as usize).collect(),
+        order => json::integers(order)
+            .into_iter()
+            .flatten()
+            .map(|axis| axis as usize)
+            .collect(),
     };
     let is_permutation = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
-    if is_permutation { Ok(order) } else { Err(codec.misconfigured("order")) }
+    if is_permutation {
+        Ok(order)
+    } else {
+        Err(codec.misconfigured("order"))
+    }
 }
 
 fn compression(codec: &Codec, item_size: usize) -> Result<Compression> {
     let settings = &codec.settings;
-    let number = |name: &str, default| settings[name].as_i64().and_then(|it| it.try_into().ok()).unwrap_or(default);
+    let number = |name: &str, default| {
+        settings[name]
+            .as_i64()
+            .and_then(|it| it.try_into().ok())
+            .unwrap_or(default)
+    };
     Ok(match &*codec.name {
-        "gzip" => Compression::Gzip { level: number("level", 1) },
-        "zlib" => Compression::Zlib { level: number("level", 1) },
-        "bz2" => Compression::Bzip2 { level: number("level", 1) },
+        "gzip" => Compression::Gzip {
+            level: number("level", 1),
+        },
+        "zlib" => Compression::Zlib {
+            level: number("level", 1),
+        },
+        "bz2" => Compression::Bzip2 {
+            level: number("level", 1),
+        },
         "lzma" if number("format", 1) > 2 => return Err(codec.misconfigured("format")),
-        "lzma" => Compression::Xz { preset: number("preset", 6) },
-        "zstd" => Compression::Zstd { level: number("level", 0), checksum: settings["checksum"] == true },
+        "lzma" => Compression::Xz {
+            preset: number("preset", 6),
+        },
+        "zstd" => Compression::Zstd {
+            level: number("level", 0),
+            checksum: settings["checksum"] == true,
+        },
         "blosc" => {
             let cname = settings["cname"].as_str().unwrap_or("lz4").to_owned();
             if !["blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"].contains(&&*cname) {
                 return Err(codec.misconfigured("cname"));
             }
-            let typesize = settings["typesize"].as_u64().map_or(item_size, |size| size as usize);
+            let typesize = settings["typesize"]
+                .as_u64()
+                .map_or(item_size, |size| size as usize);
             let spellings = ["noshuffle", "shuffle", "bitshuffle"].into_iter().zip(0..);
-            let stated =
-                spellings.into_iter().find(|(name, code)| [json!(name), json!(code)].contains(&settings["shuffle"]));
+            let stated = spellings
+                .into_iter()
+                .find(|(name, code)| [json!(name), json!(code)].contains(&settings["shuffle"]));
             // numcodecs' -1 chooses by the item size.
             let shuffle = stated.map_or(if typesize == 1 { 2 } else { 1 }, |(_, code)| code);
             let blocksize = number("blocksize", 0).max(0) as usize;
-            Compression::Blosc { cname, level: number("clevel", 5), shuffle, typesize, blocksize }
+            Compression::Blosc {
+                cname,
+                level: number("clevel", 5),
+                shuffle,
+                typesize,
+                blocksize,
+            }
         }
-        name => fail!(Unsupported, "its codec '{name:.100}' is not supported; recompress it, for example with zstd"),
+        name => fail!(
+            Unsupported,
+            "its codec '{name:.100}' is not supported; recompress it, for example with zstd"
+        ),
     })
 }

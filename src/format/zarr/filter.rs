@@ -31,26 +31,47 @@ impl Filter {
     /// `dtype` is what the filter is given, should its settings not say.
     pub(super) fn new(codec: &Codec, dtype: Dtype) -> Result<Self> {
         let number = |setting: &str, default: Number| {
-            let named = |text| Dtype::from_type_string(text).or(Dtype::from_name(text).map(|dtype| (dtype, false)));
-            let (dtype, big_endian) = (codec.settings[setting].as_str().map_or(Some((default.0, default.1)), named))
-                .filter(|(dtype, _)| dtype.kind() != 'c')
-                .ok_or_else(|| codec.misconfigured(setting))?;
+            let named = |text| {
+                Dtype::from_type_string(text).or(Dtype::from_name(text).map(|dtype| (dtype, false)))
+            };
+            let (dtype, big_endian) = (codec.settings[setting]
+                .as_str()
+                .map_or(Some((default.0, default.1)), named))
+            .filter(|(dtype, _)| dtype.kind() != 'c')
+            .ok_or_else(|| codec.misconfigured(setting))?;
             Result::<_>::Ok(Number(dtype, big_endian))
         };
-        let real = |setting| codec.settings[setting].as_f64().ok_or_else(|| codec.misconfigured(setting));
+        let real = |setting| {
+            codec.settings[setting]
+                .as_f64()
+                .ok_or_else(|| codec.misconfigured(setting))
+        };
         let (kind, decoded, encoded) = match &*codec.name {
             "delta" => (Kind::Delta, "dtype", "astype"),
-            "fixedscaleoffset" => (Kind::Scaled { offset: real("offset")?, scale: real("scale")? }, "dtype", "astype"),
+            "fixedscaleoffset" => (
+                Kind::Scaled {
+                    offset: real("offset")?,
+                    scale: real("scale")?,
+                },
+                "dtype",
+                "astype",
+            ),
             "astype" => (Kind::Cast, "decode_dtype", "encode_dtype"),
             _ => (Kind::Cast, "dtype", "astype"),
         };
         let decoded = number(decoded, Number(dtype, false))?;
-        Ok(Self { kind, decoded, encoded: number(encoded, decoded)? })
+        Ok(Self {
+            kind,
+            decoded,
+            encoded: number(encoded, decoded)?,
+        })
     }
 
     /// Only wrapping differences of integers give every value back.
     pub(super) fn is_lossless(&self) -> bool {
-        matches!(self.kind, Kind::Delta) && self.is_integral() && self.encoded.0.size() >= self.decoded.0.size()
+        matches!(self.kind, Kind::Delta)
+            && self.is_integral()
+            && self.encoded.0.size() >= self.decoded.0.size()
     }
 
     fn is_integral(&self) -> bool {
@@ -62,7 +83,9 @@ impl Filter {
     }
 
     pub(super) fn decode(&self, encoded: &[u8], out: &mut [u8]) {
-        let pairs = encoded.chunks_exact(self.encoded.0.size()).zip(out.chunks_exact_mut(self.decoded.0.size()));
+        let pairs = encoded
+            .chunks_exact(self.encoded.0.size())
+            .zip(out.chunks_exact_mut(self.decoded.0.size()));
         let (mut integer_sum, mut sum) = (0i64, -0.0);
         for (from, to) in pairs {
             match self.kind {
@@ -70,12 +93,16 @@ impl Filter {
                     integer_sum = integer_sum.wrapping_add(self.encoded.bits(from));
                     self.decoded.set_bits(to, integer_sum);
                 }
-                Kind::Cast if self.is_integral() => self.decoded.set_bits(to, self.encoded.bits(from)),
+                Kind::Cast if self.is_integral() => {
+                    self.decoded.set_bits(to, self.encoded.bits(from))
+                }
                 Kind::Delta => {
                     self.decoded.set(to, sum + self.encoded.get(from));
                     sum = self.decoded.get(to);
                 }
-                Kind::Scaled { offset, scale } => self.decoded.set(to, self.encoded.get(from) / scale + offset),
+                Kind::Scaled { offset, scale } => self
+                    .decoded
+                    .set(to, self.encoded.get(from) / scale + offset),
                 Kind::Cast => self.decoded.set(to, self.encoded.get(from)),
             }
         }
@@ -85,7 +112,10 @@ impl Filter {
     pub(super) fn encode(&self, raw: &[u8]) -> Vec<u8> {
         let mut encoded = vec![0; self.encoded_len(raw.len())];
         let mut previous = 0;
-        for (from, to) in raw.chunks_exact(self.decoded.0.size()).zip(encoded.chunks_exact_mut(self.encoded.0.size())) {
+        for (from, to) in raw
+            .chunks_exact(self.decoded.0.size())
+            .zip(encoded.chunks_exact_mut(self.encoded.0.size()))
+        {
             let value = self.decoded.bits(from);
             self.encoded.set_bits(to, value.wrapping_sub(previous));
             previous = value;
@@ -98,13 +128,24 @@ impl Number {
     /// Sign-extended, if the type is a signed integer.
     fn bits(self, bytes: &[u8]) -> i64 {
         let push = |bits: i64, byte: &u8| bits << 8 | i64::from(*byte);
-        let bits = if self.1 { bytes.iter().fold(0, push) } else { bytes.iter().rfold(0, push) };
-        let spare = if self.0.kind() == 'i' { 64 - 8 * bytes.len() } else { 0 };
+        let bits = if self.1 {
+            bytes.iter().fold(0, push)
+        } else {
+            bytes.iter().rfold(0, push)
+        };
+        let spare = if self.0.kind() == 'i' {
+            64 - 8 * bytes.len()
+        } else {
+            0
+        };
         bits << spare >> spare
     }
 
     fn set_bits(self, bytes: &mut [u8], bits: i64) {
-        bytes.iter_mut().zip(bits.to_le_bytes()).for_each(|(to, byte)| *to = byte);
+        bytes
+            .iter_mut()
+            .zip(bits.to_le_bytes())
+            .for_each(|(to, byte)| *to = byte);
         if self.1 {
             bytes.reverse();
         }

@@ -34,25 +34,46 @@ struct Layout {
 impl Layout {
     fn new(codec: &Codec, shape: &[u64]) -> Result<Self> {
         let divides = |inner: &Position| {
-            inner.len() == shape.len() && shape.iter().zip(inner).all(|(len, inner)| len.checked_rem(*inner) == Some(0))
+            inner.len() == shape.len()
+                && shape
+                    .iter()
+                    .zip(inner)
+                    .all(|(len, inner)| len.checked_rem(*inner) == Some(0))
         };
         let Some(inner) = json::integers(&codec.settings["chunk_shape"]).filter(divides) else {
-            return Err(codec.misconfigured("chunk_shape").within(format_args!("in shards of {shape:?}")));
+            return Err(codec
+                .misconfigured("chunk_shape")
+                .within(format_args!("in shards of {shape:?}")));
         };
         let grid = Grid::new(shape, &inner);
         let mut counts = grid.cells().shape();
         if element_count(&counts).is_none_or(|count| count > MAX_CHUNKS_PER_OBJECT) {
-            fail!(Unsupported, "its shards of {counts:?} chunks are over the limit of {MAX_CHUNKS_PER_OBJECT} chunks");
+            fail!(
+                Unsupported,
+                "its shards of {counts:?} chunks are over the limit of {MAX_CHUNKS_PER_OBJECT} chunks"
+            );
         }
         counts.push(2);
-        let index_chain = Chain::new(&Codec::list(&codec.settings["index_codecs"]), &counts, Dtype::U64, &[0xff; 8])?;
-        let index_len = index_chain.fixed_len().ok_or_else(|| codec.misconfigured("index_codecs"))? as u64;
+        let index_chain = Chain::new(
+            &Codec::list(&codec.settings["index_codecs"]),
+            &counts,
+            Dtype::U64,
+            &[0xff; 8],
+        )?;
+        let index_len = index_chain
+            .fixed_len()
+            .ok_or_else(|| codec.misconfigured("index_codecs"))? as u64;
         let index_first = match codec.settings["index_location"].as_str() {
             Some("start") => true,
             Some("end") | None => false,
             Some(_) => return Err(codec.misconfigured("index_location")),
         };
-        Ok(Self { grid, index_chain, index_len, index_first })
+        Ok(Self {
+            grid,
+            index_chain,
+            index_len,
+            index_first,
+        })
     }
 
     fn count(&self) -> usize {
@@ -61,16 +82,28 @@ impl Layout {
 
     fn decode_index(&self, bytes: &[u8]) -> Result<Index> {
         if bytes.len() as u64 != self.index_len {
-            fail!(Corrupt, "the shard is shorter than its index of {} bytes; restore it", self.index_len);
+            fail!(
+                Corrupt,
+                "the shard is shorter than its index of {} bytes; restore it",
+                self.index_len
+            );
         }
         let mut index = vec![[0; 2]; self.count()];
-        let decoded = self.index_chain.decode(bytes, bytemuck::cast_slice_mut(&mut index));
-        decoded.map(|()| index).map_err(|error| error.within("the shard's index"))
+        let decoded = self
+            .index_chain
+            .decode(bytes, bytemuck::cast_slice_mut(&mut index));
+        decoded
+            .map(|()| index)
+            .map_err(|error| error.within("the shard's index"))
     }
 
     /// Where inner chunks may lie in a shard of `len` bytes, which is at least its index.
     fn body(&self, len: u64) -> Range<u64> {
-        if self.index_first { self.index_len..len } else { 0..len - self.index_len }
+        if self.index_first {
+            self.index_len..len
+        } else {
+            0..len - self.index_len
+        }
     }
 
     /// Writes a shard. `write_chunk` writes an inner chunk and gives its length, or `None` if absent.
@@ -80,7 +113,11 @@ impl Layout {
         sink: &mut dyn Sink,
         mut write_chunk: impl FnMut(usize, &mut dyn Sink) -> Result<Option<u64>>,
     ) -> Result<()> {
-        let mut offset = if self.index_first { sink.seek(SeekFrom::Start(self.index_len)).at(name)? } else { 0 };
+        let mut offset = if self.index_first {
+            sink.seek(SeekFrom::Start(self.index_len)).at(name)?
+        } else {
+            0
+        };
         let mut index = vec![ABSENT; self.count()];
         for (number, entry) in index.iter_mut().enumerate() {
             if let Some(len) = write_chunk(number, sink)? {
@@ -91,7 +128,8 @@ impl Layout {
         if self.index_first {
             sink.rewind().at(name)?;
         }
-        sink.write_all(&self.index_chain.encode(bytemuck::cast_slice(&index))?).at(name)
+        sink.write_all(&self.index_chain.encode(bytemuck::cast_slice(&index))?)
+            .at(name)
     }
 }
 
@@ -100,7 +138,9 @@ fn range_of(entry: [u64; 2], body: &Range<u64>, at_most: u64) -> Result<Option<R
     let [start, len] = entry;
     match start.checked_add(len) {
         _ if entry == ABSENT => Ok(None),
-        Some(end) if start >= body.start && end <= body.end && (1..=at_most).contains(&len) => Ok(Some(start..end)),
+        Some(end) if start >= body.start && end <= body.end && (1..=at_most).contains(&len) => {
+            Ok(Some(start..end))
+        }
         _ => Err(error!(
             Corrupt,
             "the shard's index puts a chunk of {len} bytes at {start}, which cannot be; restore it"
@@ -129,31 +169,64 @@ pub(super) struct Shards {
 
 impl Shards {
     /// If inner chunks can be read alone, makes them the description's chunks and gives their codecs.
-    pub(super) fn split(codecs: &[Codec], description: &mut Description) -> Result<Option<(Self, Vec<Codec>)>> {
-        let Some((sharding, before)) = codecs.split_last() else { return Ok(None) };
+    pub(super) fn split(
+        codecs: &[Codec],
+        description: &mut Description,
+    ) -> Result<Option<(Self, Vec<Codec>)>> {
+        let Some((sharding, before)) = codecs.split_last() else {
+            return Ok(None);
+        };
         if sharding.name != "sharding_indexed"
-            || before.iter().any(|it| !["transpose", "bitround"].contains(&&*it.name))
+            || before
+                .iter()
+                .any(|it| !["transpose", "bitround"].contains(&&*it.name))
         {
             return Ok(None);
         }
         let outer = description.grid.cell.clone();
         let mut order: Vec<usize> = (0..outer.len()).collect();
         for codec in before.iter().filter(|codec| codec.name == "transpose") {
-            order = transpose_order(codec, order.len())?.into_iter().map(|axis| order[axis]).collect();
+            order = transpose_order(codec, order.len())?
+                .into_iter()
+                .map(|axis| order[axis])
+                .collect();
         }
-        let layout = Layout::new(sharding, &order.iter().map(|&axis| outer[axis]).collect::<Position>())?;
-        order.iter().zip(&layout.grid.cell).for_each(|(&axis, &len)| description.grid.cell[axis] = len);
+        let layout = Layout::new(
+            sharding,
+            &order.iter().map(|&axis| outer[axis]).collect::<Position>(),
+        )?;
+        order
+            .iter()
+            .zip(&layout.grid.cell)
+            .for_each(|(&axis, &len)| description.grid.cell[axis] = len);
         let factors = Grid::new(&outer, &description.grid.cell).cells().shape();
         let chunks = Grid::new(&description.grid.cells().shape(), &factors);
         description.chunks_per_object = Some(factors);
-        let (indexes, loading) = (IndexCache::new(INDEX_CACHE_BYTES), std::array::from_fn(|_| Mutex::new(())));
+        let (indexes, loading) = (
+            IndexCache::new(INDEX_CACHE_BYTES),
+            std::array::from_fn(|_| Mutex::new(())),
+        );
         let inner = [before, &Codec::list(&sharding.settings["codecs"])].concat();
-        Ok(Some((Self { layout, order, chunks, indexes, loading, hasher: RandomState::new() }, inner)))
+        Ok(Some((
+            Self {
+                layout,
+                order,
+                chunks,
+                indexes,
+                loading,
+                hasher: RandomState::new(),
+            },
+            inner,
+        )))
     }
 
     /// The place of a chunk in its shard's index.
     fn number_of(&self, chunk: &[u64]) -> usize {
-        let within: Position = self.order.iter().map(|&axis| chunk[axis] % self.chunks.cell[axis]).collect();
+        let within: Position = self
+            .order
+            .iter()
+            .map(|&axis| chunk[axis] % self.chunks.cell[axis])
+            .collect();
         self.layout.grid.cells().number_of(&within) as usize
     }
 
@@ -165,17 +238,36 @@ impl Shards {
         outdated: Option<&Version>,
     ) -> Result<Option<(Version, Arc<Result<Loaded>>)>> {
         let _turn = self.loading[self.hasher.hash_one(key) as usize % self.loading.len()].lock();
-        if let Some(cached) = self.indexes.latest(key).filter(|(version, _)| Some(version) != outdated) {
+        if let Some(cached) = self
+            .indexes
+            .latest(key)
+            .filter(|(version, _)| Some(version) != outdated)
+        {
             return Ok(Some(cached));
         }
-        let Layout { index_len, index_first, .. } = self.layout;
-        let part = if index_first { Part::Range(0..index_len) } else { Part::Tail(index_len) };
-        let Some(fetched) = storage.get(key, part)? else { return Ok(None) };
+        let Layout {
+            index_len,
+            index_first,
+            ..
+        } = self.layout;
+        let part = if index_first {
+            Part::Range(0..index_len)
+        } else {
+            Part::Tail(index_len)
+        };
+        let Some(fetched) = storage.get(key, part)? else {
+            return Ok(None);
+        };
         let index = self.layout.decode_index(&fetched.bytes);
-        let loaded = index.map(|index| Loaded { index, body: self.layout.body(fetched.stat.len.max(index_len)) });
+        let loaded = index.map(|index| Loaded {
+            index,
+            body: self.layout.body(fetched.stat.len.max(index_len)),
+        });
         let version = fetched.stat.version;
         let loaded = match loaded {
-            Ok(_) => self.indexes.insert(key.clone(), version.clone(), loaded, fetched.bytes.len()),
+            Ok(_) => self
+                .indexes
+                .insert(key.clone(), version.clone(), loaded, fetched.bytes.len()),
             Err(_) => {
                 self.indexes.remove(key);
                 Arc::new(loaded)
@@ -193,10 +285,20 @@ impl Shards {
     ) -> Result<StoredChunks> {
         let attempt = |outdated: Option<&Version>| {
             let Some((version, loaded)) = self.load(storage, key, outdated)? else {
-                return Ok(Ok(StoredChunks { version: None, chunks: vec![Ok(None); chunks.len()] }));
+                return Ok(Ok(StoredChunks {
+                    version: None,
+                    chunks: vec![Ok(None); chunks.len()],
+                }));
             };
-            let object = Object { storage, key, version: &version };
-            Result::<_>::Ok(self.read(object, &loaded, chunks, at_most).map_err(|error| (error, version.clone())))
+            let object = Object {
+                storage,
+                key,
+                version: &version,
+            };
+            Result::<_>::Ok(
+                self.read(object, &loaded, chunks, at_most)
+                    .map_err(|error| (error, version.clone())),
+            )
         };
         match attempt(None)? {
             Err((error, version)) if error.kind() == Kind::Conflict => attempt(Some(&version))?,
@@ -205,19 +307,31 @@ impl Shards {
         .map_err(|(error, _)| error)
     }
 
-    fn read(&self, object: Object, loaded: &Result<Loaded>, chunks: &[Position], at_most: u64) -> Result<StoredChunks> {
+    fn read(
+        &self,
+        object: Object,
+        loaded: &Result<Loaded>,
+        chunks: &[Position],
+        at_most: u64,
+    ) -> Result<StoredChunks> {
         let locate = |chunk: &Position| {
             let Loaded { index, body } = loaded.as_ref().map_err(Clone::clone)?;
             range_of(index[self.number_of(chunk)], body, at_most)
         };
         let named = |error: crate::Error| error.within(object.storage.address(object.key));
-        let places: Vec<_> = chunks.iter().map(|chunk| locate(chunk).map_err(named)).collect();
+        let places: Vec<_> = chunks
+            .iter()
+            .map(|chunk| locate(chunk).map_err(named))
+            .collect();
         let is_idle = places.iter().flatten().all(Option::is_none);
         // With nothing to read, nothing else would show that a cached index is out of date.
         if is_idle && object.storage.version(object.key)?.as_ref() != Some(object.version) {
             return Err(object.changed());
         }
-        Ok(StoredChunks { version: Some(object.version.clone()), chunks: object.read_chunks(places)? })
+        Ok(StoredChunks {
+            version: Some(object.version.clone()),
+            chunks: object.read_chunks(places)?,
+        })
     }
 
     pub(super) fn assemble(
@@ -230,18 +344,45 @@ impl Shards {
     ) -> Result<()> {
         let (key, indexes) = (&old.key, changed.indexes());
         let name = storage.address(key);
-        let shard = self.chunks.cells_of(&Region::from_ranges(indexes[0].iter().map(|&at| at..at + 1))).start;
+        let shard = self
+            .chunks
+            .cells_of(&Region::from_ranges(
+                indexes[0].iter().map(|&at| at..at + 1),
+            ))
+            .start;
         let is_covered = self.chunks.region(&shard).count() == indexes.len() as u64;
-        let object = old.version.as_ref().filter(|_| !is_covered).map(|version| Object { storage, key, version });
+        let object = old
+            .version
+            .as_ref()
+            .filter(|_| !is_covered)
+            .map(|version| Object {
+                storage,
+                key,
+                version,
+            });
         let loaded = object.map(|object| {
             let cached = self.indexes.latest(key).map(|(version, _)| version);
-            let found = self.load(storage, key, cached.as_ref().filter(|version| *version != object.version))?;
-            found.filter(|(version, _)| version == object.version).map(|it| it.1).ok_or_else(|| object.changed())
+            let found = self.load(
+                storage,
+                key,
+                cached.as_ref().filter(|version| *version != object.version),
+            )?;
+            found
+                .filter(|(version, _)| version == object.version)
+                .map(|it| it.1)
+                .ok_or_else(|| object.changed())
         });
         let loaded = loaded.transpose()?;
-        let kept = loaded.as_deref().map(|it| it.as_ref().map_err(|error| error.clone().within(&name))).transpose()?;
+        let kept = loaded
+            .as_deref()
+            .map(|it| it.as_ref().map_err(|error| error.clone().within(&name)))
+            .transpose()?;
 
-        let mut fresh: Vec<_> = indexes.iter().map(|chunk| self.number_of(chunk)).zip(0..).collect();
+        let mut fresh: Vec<_> = indexes
+            .iter()
+            .map(|chunk| self.number_of(chunk))
+            .zip(0..)
+            .collect();
         fresh.sort_unstable();
         let mut fresh = fresh.into_iter().peekable();
         // Untouched chunks that follow one another are copied as one range.
@@ -252,9 +393,14 @@ impl Shards {
             if let Some((_, change)) = fresh.next_if(|(place, _)| *place == number) {
                 copy(std::mem::take(&mut uncopied))?;
                 let bytes = changed.encoded(change)?;
-                return sink.write_all(&bytes).at(&name).map(|()| Some(bytes.len() as u64));
+                return sink
+                    .write_all(&bytes)
+                    .at(&name)
+                    .map(|()| Some(bytes.len() as u64));
             }
-            let range = kept.map_or(Ok(None), |kept| range_of(kept.index[number], &kept.body, at_most));
+            let range = kept.map_or(Ok(None), |kept| {
+                range_of(kept.index[number], &kept.body, at_most)
+            });
             let range = range.map_err(|error| error.within(&name))?;
             match &range {
                 Some(range) if range.start == uncopied.end => uncopied.end = range.end,
@@ -279,8 +425,17 @@ pub(super) struct WholeShard {
 impl WholeShard {
     pub(super) fn new(codec: &Codec, shape: &[u64], dtype: Dtype, fill: &[u8]) -> Result<Self> {
         let layout = Layout::new(codec, shape)?;
-        let inner = Chain::new(&Codec::list(&codec.settings["codecs"]), &layout.grid.cell, dtype, fill)?;
-        Ok(Self { layout, inner, fill: fill.to_vec() })
+        let inner = Chain::new(
+            &Codec::list(&codec.settings["codecs"]),
+            &layout.grid.cell,
+            dtype,
+            fill,
+        )?;
+        Ok(Self {
+            layout,
+            inner,
+            fill: fill.to_vec(),
+        })
     }
 
     pub(super) fn encoded_limit(&self) -> usize {
@@ -291,18 +446,28 @@ impl WholeShard {
     fn placements(&self, number: usize) -> (Placement, Placement) {
         let (grid, size) = (&self.layout.grid, self.fill.len());
         let whole = Placement::dense(&Selection::whole(&grid.shape), size);
-        (whole, Placement::chunk(grid, &grid.cells().nth(number as u64), size))
+        (
+            whole,
+            Placement::chunk(grid, &grid.cells().nth(number as u64), size),
+        )
     }
 
     pub(super) fn decode(&self, bytes: &[u8], out: &mut [u8]) -> Result<()> {
         let len = bytes.len().min(self.layout.index_len as usize);
-        let index = if self.layout.index_first { &bytes[..len] } else { &bytes[bytes.len() - len..] };
+        let index = if self.layout.index_first {
+            &bytes[..len]
+        } else {
+            &bytes[bytes.len() - len..]
+        };
         let index = self.layout.decode_index(index)?;
         let body = self.layout.body(bytes.len() as u64);
         let mut voxels = vec![0; out.len() / index.len()];
         for (number, entry) in index.into_iter().enumerate() {
             match range_of(entry, &body, self.inner.stored_limit())? {
-                Some(range) => self.inner.decode(&bytes[range.start as usize..range.end as usize], &mut voxels)?,
+                Some(range) => self.inner.decode(
+                    &bytes[range.start as usize..range.end as usize],
+                    &mut voxels,
+                )?,
                 None => fill(&mut voxels, &self.fill),
             }
             let (whole, part) = self.placements(number);
@@ -318,7 +483,9 @@ impl WholeShard {
             let (whole, part) = self.placements(number);
             whole.copy(all, &part, &mut voxels);
             let bytes = self.inner.encode(&voxels)?;
-            sink.write_all(&bytes).at("a shard").map(|()| Some(bytes.len() as u64))
+            sink.write_all(&bytes)
+                .at("a shard")
+                .map(|()| Some(bytes.len() as u64))
         })?;
         Ok(shard.into_inner())
     }

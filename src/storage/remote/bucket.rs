@@ -27,7 +27,11 @@ pub(super) struct Bucket {
 
 enum Signer {
     Anonymous,
-    Aws { credentials: AwsCredentialProvider, region: String, requester_pays: bool },
+    Aws {
+        credentials: AwsCredentialProvider,
+        region: String,
+        requester_pays: bool,
+    },
     Google(GcpCredentialProvider),
 }
 
@@ -49,34 +53,59 @@ const CONTAINER: [&str; 3] = [
 
 /// The transport retries, so that it knows when an upload was sent twice.
 fn no_retries() -> RetryConfig {
-    RetryConfig { max_retries: 0, ..Default::default() }
+    RetryConfig {
+        max_retries: 0,
+        ..Default::default()
+    }
 }
 
 impl Bucket {
     pub(super) fn s3(name: &str, settings: &Settings, transport: &Transport) -> Result<Self> {
         let profile = settings.aws_profile()?;
         let setting = |variables: [&str; 2], key: &str| {
-            variables.iter().find_map(|name| settings.get(name)).or(profile.get(key).map(String::as_str))
+            variables
+                .iter()
+                .find_map(|name| settings.get(name))
+                .or(profile.get(key).map(String::as_str))
         };
-        let server =
-            setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url").or(settings.get("AWS_ENDPOINT"));
-        let server = server.map(|text| endpoint(text, "AWS_ENDPOINT_URL")).transpose()?;
-        if server.as_ref().is_some_and(|server| server.starts_with("http:")) && !settings.is_on("AWS_ALLOW_HTTP") {
-            fail!(Invalid, "the endpoint is not encrypted; use https://, or set AWS_ALLOW_HTTP=true");
+        let server = setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
+            .or(settings.get("AWS_ENDPOINT"));
+        let server = server
+            .map(|text| endpoint(text, "AWS_ENDPOINT_URL"))
+            .transpose()?;
+        if server
+            .as_ref()
+            .is_some_and(|server| server.starts_with("http:"))
+            && !settings.is_on("AWS_ALLOW_HTTP")
+        {
+            fail!(
+                Invalid,
+                "the endpoint is not encrypted; use https://, or set AWS_ALLOW_HTTP=true"
+            );
         }
         let url_in = |region: &str| match &server {
             Some(server) => format!("{server}/{name}"),
             None => aws_url(name, region),
         };
         let unsigned = settings.is_on("AWS_SKIP_SIGNATURE");
-        let keys = if unsigned { None } else { aws_keys(settings, &profile)? };
-        let has_role = settings.get("AWS_WEB_IDENTITY_TOKEN_FILE").and(settings.get("AWS_ROLE_ARN")).is_some();
+        let keys = if unsigned {
+            None
+        } else {
+            aws_keys(settings, &profile)?
+        };
+        let has_role = settings
+            .get("AWS_WEB_IDENTITY_TOKEN_FILE")
+            .and(settings.get("AWS_ROLE_ARN"))
+            .is_some();
         let anonymous = unsigned || !(keys.is_some() || has_role || settings.instance_metadata);
 
         let configured = setting(["AWS_REGION", "AWS_DEFAULT_REGION"], "region");
         let mut region = configured.unwrap_or("us-east-1").to_owned();
         if !is_plain_name(&region) {
-            fail!(Invalid, "'{region}' is not a region; correct AWS_REGION or the profile");
+            fail!(
+                Invalid,
+                "'{region}' is not a region; correct AWS_REGION or the profile"
+            );
         }
         // One's own region says nothing of where somebody else's bucket is.
         if server.is_none() || configured.is_none() {
@@ -84,8 +113,8 @@ impl Bucket {
         }
         let url = url_in(&region);
 
-        let requester_pays =
-            settings.get("AWS_REQUEST_PAYER") == Some("requester") || settings.is_on("AWS_REQUEST_PAYER");
+        let requester_pays = settings.get("AWS_REQUEST_PAYER") == Some("requester")
+            || settings.is_on("AWS_REQUEST_PAYER");
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(name)
             .with_region(&region)
@@ -97,17 +126,29 @@ impl Bucket {
             .with_disable_bulk_delete(true)
             .with_retry(no_retries())
             .with_http_connector(transport.clone());
-        for variable in PASSED_ON.iter().chain(CONTAINER.iter().filter(|_| settings.instance_metadata)) {
-            if let (Some(value), Ok(key)) = (settings.get(variable), variable.to_ascii_lowercase().parse()) {
+        for variable in PASSED_ON
+            .iter()
+            .chain(CONTAINER.iter().filter(|_| settings.instance_metadata))
+        {
+            if let (Some(value), Ok(key)) = (
+                settings.get(variable),
+                variable.to_ascii_lowercase().parse(),
+            ) {
                 builder = builder.with_config(key, value);
             }
         }
         // Given no credentials at all, the builder would fall back on instance metadata.
-        let blank = || AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };
+        let blank = || AwsCredential {
+            key_id: String::new(),
+            secret_key: String::new(),
+            token: None,
+        };
         if let Some(keys) = keys.or_else(|| anonymous.then(blank)) {
             builder = builder.with_credentials(Arc::new(StaticCredentialProvider::new(keys)));
         }
-        let store = builder.build().map_err(|cause| error!(Invalid, "{cause}; correct the AWS_ variables"))?;
+        let store = builder
+            .build()
+            .map_err(|cause| error!(Invalid, "{cause}; correct the AWS_ variables"))?;
         let credentials = store.credentials().clone();
         Ok(Self {
             store: Box::new(store),
@@ -122,12 +163,22 @@ impl Bucket {
 
     pub(super) fn gcs(name: &str, settings: &Settings, transport: &Transport) -> Result<Self> {
         const KEY_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
-        let server = settings.get("GOOGLE_BASE_URL").unwrap_or("https://storage.googleapis.com");
+        let server = settings
+            .get("GOOGLE_BASE_URL")
+            .unwrap_or("https://storage.googleapis.com");
         let server = endpoint(server, "GOOGLE_BASE_URL")?;
         let unsigned = settings.is_on("GOOGLE_SKIP_SIGNATURE");
-        let token = settings.get("GOOGLE_BEARER_TOKEN").map(credential).transpose()?;
-        let file = settings.file(KEY_FILE, ".config/gcloud/application_default_credentials.json");
-        let file = file.filter(|path| settings.get(KEY_FILE).is_some() || path.exists()).unwrap_or_default();
+        let token = settings
+            .get("GOOGLE_BEARER_TOKEN")
+            .map(credential)
+            .transpose()?;
+        let file = settings.file(
+            KEY_FILE,
+            ".config/gcloud/application_default_credentials.json",
+        );
+        let file = file
+            .filter(|path| settings.get(KEY_FILE).is_some() || path.exists())
+            .unwrap_or_default();
         let has_file = !file.as_os_str().is_empty();
         let anonymous = unsigned || !(token.is_some() || has_file || settings.instance_metadata);
 
@@ -139,7 +190,10 @@ impl Bucket {
             .with_http_connector(transport.clone());
         // Given no credentials at all, the builder would fall back on instance metadata.
         if let Some(bearer) = token.or_else(|| anonymous.then(String::new)) {
-            builder = builder.with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential { bearer })));
+            builder =
+                builder.with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential {
+                    bearer,
+                })));
         } else if has_file {
             builder = builder.with_application_credentials(file.to_string_lossy());
         }
@@ -152,7 +206,11 @@ impl Bucket {
             is_google: true,
             read_only_reason: (anonymous && !unsigned)
                 .then_some("no credentials were found; set GOOGLE_APPLICATION_CREDENTIALS"),
-            signer: if anonymous { Signer::Anonymous } else { Signer::Google(store.credentials().clone()) },
+            signer: if anonymous {
+                Signer::Anonymous
+            } else {
+                Signer::Google(store.credentials().clone())
+            },
             store: Box::new(store),
         })
     }
@@ -160,16 +218,27 @@ impl Bucket {
     pub(super) async fn sign(&self, request: &mut HttpRequest) -> Result<(), Failure> {
         match &self.signer {
             Signer::Anonymous => {}
-            Signer::Aws { credentials, region, requester_pays } => {
-                let keys = credentials.get_credential().await.map_err(Failure::of_login)?;
+            Signer::Aws {
+                credentials,
+                region,
+                requester_pays,
+            } => {
+                let keys = credentials
+                    .get_credential()
+                    .await
+                    .map_err(Failure::of_login)?;
                 AwsAuthorizer::new(&keys, "s3", region)
                     .with_request_payer(*requester_pays)
                     .try_authorize(request, None)?;
             }
             Signer::Google(credentials) => {
-                let token = credentials.get_credential().await.map_err(Failure::of_login)?;
+                let token = credentials
+                    .get_credential()
+                    .await
+                    .map_err(Failure::of_login)?;
                 let value = HeaderValue::try_from(format!("Bearer {}", token.bearer));
-                let value = value.map_err(|_| error!(Denied, "Google's token is malformed; log in again"))?;
+                let value = value
+                    .map_err(|_| error!(Denied, "Google's token is malformed; log in again"))?;
                 request.headers_mut().insert(AUTHORIZATION, value);
             }
         }
@@ -178,9 +247,17 @@ impl Bucket {
 }
 
 fn aws_url(bucket: &str, region: &str) -> String {
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+    let domain = if region.starts_with("cn-") {
+        "amazonaws.com.cn"
+    } else {
+        "amazonaws.com"
+    };
     // Other names are no host names, or not ones that Amazon's certificate covers.
-    if bucket.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) && !bucket.starts_with("xn--") {
+    if bucket
+        .bytes()
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && !bucket.starts_with("xn--")
+    {
         format!("https://{bucket}.s3.{region}.{domain}")
     } else {
         format!("https://s3.{region}.{domain}/{bucket}")
@@ -188,11 +265,16 @@ fn aws_url(bucket: &str, region: &str) -> String {
 }
 
 fn aws_keys(settings: &Settings, profile: &Profile) -> Result<Option<AwsCredential>> {
-    let names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+    let names = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+    ];
     let mut values = names.map(|name| settings.get(name));
     if values[0].or(values[1]).is_none() {
-        if let Some(key) =
-            ["role_arn", "sso_account_id", "credential_process"].iter().find(|key| profile.contains_key(**key))
+        if let Some(key) = ["role_arn", "sso_account_id", "credential_process"]
+            .iter()
+            .find(|key| profile.contains_key(**key))
         {
             fail!(
                 Unsupported,
@@ -209,7 +291,12 @@ fn aws_keys(settings: &Settings, profile: &Profile) -> Result<Option<AwsCredenti
             secret_key: secret_key.to_owned(),
             token: token.map(credential).transpose()?,
         })),
-        _ => fail!(Invalid, "only one of {} and {} is set; set both or neither", names[0], names[1]),
+        _ => fail!(
+            Invalid,
+            "only one of {} and {} is set; set both or neither",
+            names[0],
+            names[1]
+        ),
     }
 }
 
@@ -218,8 +305,13 @@ fn region_of(url: &str, transport: &Transport) -> Result<Option<String>> {
     let region = transport.persist(async || {
         let request = http::Request::head(url).body(HttpRequestBody::empty())?;
         let reply = transport.exchange(request).await?;
-        let region = reply.headers().get("x-amz-bucket-region").and_then(|value| value.to_str().ok());
-        let region = region.filter(|region| is_plain_name(region)).map(str::to_owned);
+        let region = reply
+            .headers()
+            .get("x-amz-bucket-region")
+            .and_then(|value| value.to_str().ok());
+        let region = region
+            .filter(|region| is_plain_name(region))
+            .map(str::to_owned);
         match transport.accept(reply).await {
             Err(failure) if failure.may_pass => Err(failure),
             _ => Ok(region),
@@ -232,7 +324,13 @@ fn region_of(url: &str, transport: &Transport) -> Result<Option<String>> {
 mod tests {
     #[test]
     fn buckets_that_are_no_host_names_go_in_the_path() {
-        assert_eq!(super::aws_url("lab-1", "eu-west-1"), "https://lab-1.s3.eu-west-1.amazonaws.com");
-        assert_eq!(super::aws_url("lab.org", "cn-north-1"), "https://s3.cn-north-1.amazonaws.com.cn/lab.org");
+        assert_eq!(
+            super::aws_url("lab-1", "eu-west-1"),
+            "https://lab-1.s3.eu-west-1.amazonaws.com"
+        );
+        assert_eq!(
+            super::aws_url("lab.org", "cn-north-1"),
+            "https://s3.cn-north-1.amazonaws.com.cn/lab.org"
+        );
     }
 }

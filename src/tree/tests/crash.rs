@@ -51,14 +51,24 @@ struct Recorder {
 impl Recorder {
     fn start(bench: &Bench, promises: Promises) -> Arc<Mutex<Self>> {
         let (journals, is_store_full, steps, seen, wrecks) = Default::default();
-        let recorder = Self { synced: Synced::new(bench), promises, journals, is_store_full, steps, seen, wrecks };
+        let recorder = Self {
+            synced: Synced::new(bench),
+            promises,
+            journals,
+            is_store_full,
+            steps,
+            seen,
+            wrecks,
+        };
         let recorder = Arc::new(Mutex::new(recorder));
         watch(bench.root(), recorder.clone());
         recorder
     }
 
     fn crash(&mut self, moment: &str) {
-        let images = |name| [Kept::All, Kept::Names, Kept::Nothing].map(|kept| self.synced.image(name, kept));
+        let images = |name| {
+            [Kept::All, Kept::Names, Kept::Nothing].map(|kept| self.synced.image(name, kept))
+        };
         let ([store, store_names, store_synced], [state, state_names, state_synced]) =
             (images("store"), images("state"));
         let is_journalled = self.promises.journalled == Some(self.promises.states.len() - 1);
@@ -67,13 +77,31 @@ impl Recorder {
             ("kill -9", &store, &state, true),
             ("power loss at the store", &store_synced, &state, true),
             ("power loss", &store_synced, &state_synced, is_journalled),
-            ("power loss that keeps names", &store_names, &state_names, false),
-            ("power loss that leaves an old journal", &store_synced, old_state, false),
+            (
+                "power loss that keeps names",
+                &store_names,
+                &state_names,
+                false,
+            ),
+            (
+                "power loss that leaves an old journal",
+                &store_synced,
+                old_state,
+                false,
+            ),
         ] {
             let promises = self.promises.clone();
-            let wreck = Wreck { store: store.clone(), state: state.clone(), has_whole_journal, promises };
+            let wreck = Wreck {
+                store: store.clone(),
+                state: state.clone(),
+                has_whole_journal,
+                promises,
+            };
             if self.seen.insert(wreck.clone()) {
-                self.wrecks.push((format!("{cause} after step {} ({moment})", self.steps), wreck));
+                self.wrecks.push((
+                    format!("{cause} after step {} ({moment})", self.steps),
+                    wreck,
+                ));
             }
         }
     }
@@ -81,8 +109,13 @@ impl Recorder {
 
 impl Watcher for Recorder {
     fn before(&mut self, step: Step, path: &Path) -> io::Result<()> {
-        let fails = self.is_store_full && step == Step::Write && path.to_str().unwrap().contains(DATASET);
-        if fails { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+        let fails =
+            self.is_store_full && step == Step::Write && path.to_str().unwrap().contains(DATASET);
+        if fails {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            Ok(())
+        }
     }
 
     fn after(&mut self, step: Step, path: &Path) {
@@ -106,7 +139,10 @@ impl Script {
     /// `operation` sets `voxels` to `value`.
     fn sets(&self, voxels: &[usize], value: u16, operation: impl FnOnce(&[u16])) {
         let mut recorder = self.0.lock();
-        let (journal, mut state) = (recorder.synced.image("state", Kept::All), recorder.promises.latest().to_vec());
+        let (journal, mut state) = (
+            recorder.synced.image("state", Kept::All),
+            recorder.promises.latest().to_vec(),
+        );
         voxels.iter().for_each(|voxel| state[*voxel] = value);
         recorder.journals.push(journal);
         recorder.promises.states.push(state);
@@ -116,12 +152,19 @@ impl Script {
     }
 
     fn has_synced(&self, voxels: &[usize]) {
-        self.promise(|promises| voxels.iter().for_each(|voxel| promises.synced[*voxel] = promises.returned));
+        self.promise(|promises| {
+            voxels
+                .iter()
+                .for_each(|voxel| promises.synced[*voxel] = promises.returned)
+        });
     }
 
     fn run(&self, daemon: &Daemon) {
         let (tree, slice) = (&daemon.tree, |z| voxels_at(&[z], YS, XS));
-        let write = |handle, offset, values: &[u16]| tree.write(handle, offset, &bytes_of(values), false).unwrap();
+        let write = |handle, offset, values: &[u16]| {
+            tree.write(handle, offset, &bytes_of(values), false)
+                .unwrap()
+        };
 
         self.sets(&slice(1), 0x0202, |values| daemon.save("z0001.raw", values));
         // This one crosses the first, and reaches objects that the fsync below leaves waiting.
@@ -130,7 +173,8 @@ impl Script {
             write(scratch, 0, values);
             daemon.close(scratch).unwrap();
             let view = tree.walk("z_1..+x_..2+xz").unwrap();
-            tree.rename(tree.walk("").unwrap(), "part", view, "y0001.raw").unwrap();
+            tree.rename(tree.walk("").unwrap(), "part", view, "y0001.raw")
+                .unwrap();
         });
         let patched = daemon.open("z0001.raw", IN_PLACE).unwrap();
         self.sets(&slice(1)[6..12], 0x0404, |values| {
@@ -147,11 +191,14 @@ impl Script {
             tree.flush(cut, || PROCESS).unwrap();
         });
         self.sets(&slice(0), 0x0101, |_| {
-            tree.truncate(tree.walk("z0000.raw").unwrap(), Some(cut), 10).unwrap();
+            tree.truncate(tree.walk("z0000.raw").unwrap(), Some(cut), 10)
+                .unwrap();
             daemon.close(cut).unwrap_err();
         });
 
-        self.sets(&slice(OUT.0), OUT.1, |values| daemon.save("out/z0004.raw", values));
+        self.sets(&slice(OUT.0), OUT.1, |values| {
+            daemon.save("out/z0004.raw", values)
+        });
         self.0.lock().is_store_full = true;
         assert!(tree.sync().unwrap_err().to_string().contains(DATASET));
         self.0.lock().is_store_full = false;
@@ -169,8 +216,14 @@ impl Promises {
 
     fn assert_nothing_synced_is_lost(&self, stored: &[u16], context: &str) {
         for (voxel, value) in stored.iter().enumerate() {
-            let allowed: Vec<_> = self.states[self.synced[voxel]..].iter().map(|state| state[voxel]).collect();
-            assert!(allowed.contains(value), "{context}: voxel {voxel} is {value:x}, and none of {allowed:x?}");
+            let allowed: Vec<_> = self.states[self.synced[voxel]..]
+                .iter()
+                .map(|state| state[voxel])
+                .collect();
+            assert!(
+                allowed.contains(value),
+                "{context}: voxel {voxel} is {value:x}, and none of {allowed:x?}"
+            );
         }
     }
 }
@@ -181,13 +234,22 @@ impl Wreck {
         self.state.restore();
     }
 
-    fn check(&self, bench: &Bench, context: &str, checked_stores: &mut HashSet<(Image, Vec<usize>)>) {
+    fn check(
+        &self,
+        bench: &Bench,
+        context: &str,
+        checked_stores: &mut HashSet<(Image, Vec<usize>)>,
+    ) {
         let look = || {
             let stored = bench.stored();
-            self.promises.assert_nothing_synced_is_lost(&stored, context);
+            self.promises
+                .assert_nothing_synced_is_lost(&stored, context);
             let has_record = has_file_below(&bench.path(DATASET).join(".slicefs/out"));
             let has_voxels = stored[OUT.0 * PLANE..] == [OUT.1; PLANE];
-            assert!(has_voxels || !has_record, "{context}: a record came before its voxels");
+            assert!(
+                has_voxels || !has_record,
+                "{context}: a record came before its voxels"
+            );
             (stored, has_voxels == has_record)
         };
         self.restore();
@@ -198,7 +260,10 @@ impl Wreck {
         let (stored, is_recorded) = look();
         if self.has_whole_journal {
             assert_eq!(held, [""; 0], "{context}");
-            assert!(self.promises.states[self.promises.returned..].contains(&stored), "{context}: {stored:x?}");
+            assert!(
+                self.promises.states[self.promises.returned..].contains(&stored),
+                "{context}: {stored:x?}"
+            );
             assert!(is_recorded, "{context}: a save under `out` has no record");
         } else if !held.is_empty() {
             bench.recover(Held::Discard);
@@ -223,21 +288,34 @@ fn every_crash_keeps_the_promises(format: Format) {
     let bench = Bench::new(format);
     // The last objects are absent, so that making them and their directories is covered too.
     bench.write_from_outside((0..2 * PLANE).map(|voxel| (voxel, 0x0101)));
-    let promises = Promises { states: vec![bench.stored()], synced: vec![0; VOXELS], ..Promises::default() };
+    let promises = Promises {
+        states: vec![bench.stored()],
+        synced: vec![0; VOXELS],
+        ..Promises::default()
+    };
     let script = Script(Recorder::start(&bench, promises));
     script.run(&bench.mount());
     assert!(script.0.lock().steps > 50);
     let mut wrecks = finish(script.0);
 
     // Recovery may be killed too.
-    let (_, backlog) = wrecks.iter().find(|(_, wreck)| wreck.promises.returned == 2).unwrap();
+    let (_, backlog) = wrecks
+        .iter()
+        .find(|(_, wreck)| wreck.promises.returned == 2)
+        .unwrap();
     backlog.restore();
     let recorder = Recorder::start(&bench, backlog.promises.clone());
     assert_eq!(bench.recover(Held::Keep), [""; 0]);
-    wrecks.extend(finish(recorder).into_iter().map(|(context, wreck)| (format!("in recovery, {context}"), wreck)));
+    wrecks.extend(
+        finish(recorder)
+            .into_iter()
+            .map(|(context, wreck)| (format!("in recovery, {context}"), wreck)),
+    );
 
     let mut checked_stores = HashSet::new();
-    wrecks.iter().for_each(|(context, wreck)| wreck.check(&bench, context, &mut checked_stores));
+    wrecks
+        .iter()
+        .for_each(|(context, wreck)| wreck.check(&bench, context, &mut checked_stores));
     println!("{format:?}: {} wrecks", wrecks.len());
 }
 

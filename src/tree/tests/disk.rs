@@ -24,7 +24,11 @@ pub(super) struct Faults {
 
 impl Faults {
     pub(super) fn on(bench: &Bench, rule: Option<Rule>) -> Arc<Mutex<Self>> {
-        let faults = Arc::new(Mutex::new(Self { root: bench.root().into(), rule, count: 0 }));
+        let faults = Arc::new(Mutex::new(Self {
+            root: bench.root().into(),
+            rule,
+            count: 0,
+        }));
         watch(bench.root(), faults.clone());
         faults
     }
@@ -32,9 +36,16 @@ impl Faults {
 
 impl Watcher for Faults {
     fn before(&mut self, step: Step, path: &Path) -> io::Result<()> {
-        let fails = self.rule.as_ref().is_some_and(|rule| rule(step, path.strip_prefix(&self.root).unwrap()));
+        let fails = self
+            .rule
+            .as_ref()
+            .is_some_and(|rule| rule(step, path.strip_prefix(&self.root).unwrap()));
         self.count += usize::from(fails);
-        if fails { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+        if fails {
+            Err(io::Error::from_raw_os_error(libc::EIO))
+        } else {
+            Ok(())
+        }
     }
 
     fn after(&mut self, _: Step, _: &Path) {}
@@ -79,7 +90,9 @@ type Entries = Vec<(PathBuf, Option<u64>)>;
 
 fn entries(directory: &Path) -> Entries {
     let entry = |entry: io::Result<fs::DirEntry>| {
-        let (path, metadata) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?))).unwrap();
+        let (path, metadata) = entry
+            .and_then(|entry| Ok((entry.path(), entry.metadata()?)))
+            .unwrap();
         (path, metadata.is_file().then(|| metadata.ino()))
     };
     fs::read_dir(directory).unwrap().map(entry).collect()
@@ -96,10 +109,21 @@ impl Synced {
     /// All that the bench holds now counts as synced.
     pub(super) fn new(bench: &Bench) -> Self {
         fs::create_dir_all(bench.path("inodes")).unwrap();
-        let mut synced = Self { root: bench.root().into(), directories: HashMap::new(), files: HashMap::new() };
+        let mut synced = Self {
+            root: bench.root().into(),
+            directories: HashMap::new(),
+            files: HashMap::new(),
+        };
         let mut waiting = vec![(bench.path("store"), None), (bench.path("state"), None)];
         while let Some((path, inode)) = waiting.pop() {
-            synced.after(if inode.is_some() { Step::SyncFile } else { Step::SyncDirectory }, &path);
+            synced.after(
+                if inode.is_some() {
+                    Step::SyncFile
+                } else {
+                    Step::SyncDirectory
+                },
+                &path,
+            );
             waiting.extend(synced.directories.get(&path).cloned().unwrap_or_default());
         }
         synced
@@ -129,14 +153,31 @@ impl Synced {
         while let Some((path, inode)) = waiting.pop() {
             let Some(inode) = inode else {
                 let synced = || self.directories.get(&path).cloned().unwrap_or_default();
-                waiting.extend(if kept == Kept::Nothing { synced() } else { entries(&path) });
+                waiting.extend(if kept == Kept::Nothing {
+                    synced()
+                } else {
+                    entries(&path)
+                });
                 image.0.insert(path, Item::Directory);
                 continue;
             };
             let synced = self.files.get(&inode);
-            let bytes = if kept == Kept::All { fs::read(&path).unwrap() } else { synced.cloned().unwrap_or_default() };
-            let is_object = name == "store" && synced == Some(&bytes) && path.extension() != Some("__lock".as_ref());
-            image.0.insert(path, if is_object { Item::Link(self.original(inode)) } else { Item::Bytes(bytes) });
+            let bytes = if kept == Kept::All {
+                fs::read(&path).unwrap()
+            } else {
+                synced.cloned().unwrap_or_default()
+            };
+            let is_object = name == "store"
+                && synced == Some(&bytes)
+                && path.extension() != Some("__lock".as_ref());
+            image.0.insert(
+                path,
+                if is_object {
+                    Item::Link(self.original(inode))
+                } else {
+                    Item::Bytes(bytes)
+                },
+            );
         }
         image
     }

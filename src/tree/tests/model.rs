@@ -16,7 +16,10 @@ struct Dice(u64);
 
 impl Dice {
     fn below(&mut self, count: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        self.0 = self
+            .0
+            .wrapping_mul(6364136223846793005)
+            .wrapping_add(1442695040888963407);
         (self.0 >> 33) as usize % count
     }
 
@@ -42,16 +45,33 @@ impl File {
     fn all(daemon: &Daemon) -> Vec<Self> {
         let mut files = vec![("volume.raw".to_owned(), voxels_at(ZS, YS, XS))];
         for &z in ZS {
-            let names = [format!("z{z:04}.raw"), format!("z{z:04}.npy"), format!("be/z{z:04}.raw")];
+            let names = [
+                format!("z{z:04}.raw"),
+                format!("z{z:04}.npy"),
+                format!("be/z{z:04}.raw"),
+            ];
             files.extend(names.map(|name| (name, voxels_at(&[z], YS, XS))));
-            files.push((format!("y_..by-1+x_1..by2/z{z:04}.raw"), voxels_at(&[z], &[2, 1, 0], &[1, 3, 5])));
+            files.push((
+                format!("y_..by-1+x_1..by2/z{z:04}.raw"),
+                voxels_at(&[z], &[2, 1, 0], &[1, 3, 5]),
+            ));
         }
-        files.extend(YS.iter().map(|&y| (format!("xz/y{y:04}.raw"), voxels_at(ZS, &[y], XS))));
-        files.extend(XS.iter().map(|&x| (format!("yz/x{x:04}.raw"), voxels_at(ZS, YS, &[x]))));
+        files.extend(
+            YS.iter()
+                .map(|&y| (format!("xz/y{y:04}.raw"), voxels_at(ZS, &[y], XS))),
+        );
+        files.extend(
+            XS.iter()
+                .map(|&x| (format!("yz/x{x:04}.raw"), voxels_at(ZS, YS, &[x]))),
+        );
         let file = |(path, voxels): (String, Vec<usize>)| {
             let mut header = daemon.read(&path, 0, 1024).unwrap();
             header.truncate(header.len() - 2 * voxels.len());
-            Self { path, header, voxels }
+            Self {
+                path,
+                header,
+                voxels,
+            }
         };
         files.into_iter().map(file).collect()
     }
@@ -61,17 +81,28 @@ impl File {
     }
 
     fn order(&self, value: u16) -> u16 {
-        if self.path.starts_with("be/") { value.swap_bytes() } else { value }
+        if self.path.starts_with("be/") {
+            value.swap_bytes()
+        } else {
+            value
+        }
     }
 
     fn bytes(&self, array: &[u16]) -> Vec<u8> {
-        let values: Vec<_> = self.voxels.iter().map(|voxel| self.order(array[*voxel])).collect();
+        let values: Vec<_> = self
+            .voxels
+            .iter()
+            .map(|voxel| self.order(array[*voxel]))
+            .collect();
         [&self.header[..], &bytes_of(&values)].concat()
     }
 
     fn store(&self, bytes: &[u8], array: &mut [u16]) {
         let values = values_of(&bytes[self.header.len()..]);
-        self.voxels.iter().zip(values).for_each(|(voxel, value)| array[*voxel] = self.order(value));
+        self.voxels
+            .iter()
+            .zip(values)
+            .for_each(|(voxel, value)| array[*voxel] = self.order(value));
     }
 
     fn overlaps(&self, other: &Self) -> bool {
@@ -98,10 +129,14 @@ impl Writer {
     fn bytes(&self, array: &[u16]) -> Vec<u8> {
         match &self.draft {
             Draft::Save { bytes, .. } => bytes.clone(),
-            Draft::InPlace(writes) => writes.iter().fold(self.file.bytes(array), |mut bytes, (offset, written)| {
-                bytes[*offset..][..written.len()].copy_from_slice(written);
-                bytes
-            }),
+            Draft::InPlace(writes) => {
+                writes
+                    .iter()
+                    .fold(self.file.bytes(array), |mut bytes, (offset, written)| {
+                        bytes[*offset..][..written.len()].copy_from_slice(written);
+                        bytes
+                    })
+            }
         }
     }
 
@@ -110,11 +145,16 @@ impl Writer {
     }
 
     fn commit(&mut self, array: &mut [u16]) {
-        let (before, after) = (self.file.bytes(array), self.is_whole().then(|| self.bytes(array)));
+        let (before, after) = (
+            self.file.bytes(array),
+            self.is_whole().then(|| self.bytes(array)),
+        );
         let bytes = match &mut self.draft {
             Draft::InPlace(writes) => after.inspect(|_| writes.clear()),
             Draft::Save { replaced, .. } if after.is_none() => replaced.take(),
-            Draft::Save { replaced, .. } => after.inspect(|_| *replaced = replaced.take().or(Some(before))),
+            Draft::Save { replaced, .. } => {
+                after.inspect(|_| *replaced = replaced.take().or(Some(before)))
+            }
         };
         bytes.inspect(|bytes| self.file.store(bytes, array));
     }
@@ -150,11 +190,20 @@ impl Model {
         let bench = Bench::new(format);
         // The small cache holds a few chunks, and evicts on most reads.
         let cache_bytes = [2500, 1 << 20][seed as usize % 2];
-        let refresh = if seed % 3 == 2 { bench.settings().refresh } else { Some(Duration::ZERO) };
+        let refresh = if seed % 3 == 2 {
+            bench.settings().refresh
+        } else {
+            Some(Duration::ZERO)
+        };
         let mut model = Self {
             dice: Dice(seed * 100 + format as u64),
             daemon: None,
-            settings: Settings { cache_bytes, refresh, threads: 2, ..bench.settings() },
+            settings: Settings {
+                cache_bytes,
+                refresh,
+                threads: 2,
+                ..bench.settings()
+            },
             publishes_unasked: seed % 6 >= 3,
             faults: Faults::on(&bench, None),
             files: File::all(&bench.mount()),
@@ -191,14 +240,19 @@ impl Model {
         self.faults.lock().rule = None;
         let count = self.faults.lock().count - before;
         self.may_hold |= count > 0;
-        self.log(format_args!("  with {count} faults: {:?}", outcome.as_ref().err()));
+        self.log(format_args!(
+            "  with {count} faults: {:?}",
+            outcome.as_ref().err()
+        ));
         assert!(outcome.is_ok() || count > 0);
         outcome.ok()
     }
 
     /// Runs `operation`, now and then with faults, and again without if they made it fail.
     fn persist<T>(&mut self, operation: impl Fn(&Daemon) -> Result<T>) -> T {
-        let first = (self.dice.below(4) == 0).then(|| self.with_faults(&operation)).flatten();
+        let first = (self.dice.below(4) == 0)
+            .then(|| self.with_faults(&operation))
+            .flatten();
         first.unwrap_or_else(|| operation(self.daemon()).unwrap())
     }
 
@@ -208,7 +262,8 @@ impl Model {
 
     /// One whose voxels are not open for writing.
     fn free_file(&mut self) -> Option<File> {
-        Some(self.any_file()).filter(|file| !self.writers.iter().any(|writer| writer.file.overlaps(file)))
+        Some(self.any_file())
+            .filter(|file| !self.writers.iter().any(|writer| writer.file.overlaps(file)))
     }
 
     fn any_writer(&mut self) -> Option<usize> {
@@ -222,17 +277,29 @@ impl Model {
     /// Lets the seconds pass for which a closed save keeps its own bytes.
     fn end_lingering(&self) {
         let tree = &self.daemon().tree;
-        tree.writers.nodes().iter().for_each(|node| tree.end_draft(node, |state| state.writers == 0));
+        tree.writers
+            .nodes()
+            .iter()
+            .for_each(|node| tree.end_draft(node, |state| state.writers == 0));
     }
 
     fn read(&mut self) -> Option<()> {
         let file = self.any_file();
         let range = self.dice.range(0..file.len() + 3);
         self.log(format_args!("read {} {range:?}", file.path));
-        let writer = self.writers.iter().find(|writer| writer.file.path == file.path);
-        let bytes = writer.map_or_else(|| file.bytes(&self.array), |writer| writer.bytes(&self.array));
+        let writer = self
+            .writers
+            .iter()
+            .find(|writer| writer.file.path == file.path);
+        let bytes = writer.map_or_else(
+            || file.bytes(&self.array),
+            |writer| writer.bytes(&self.array),
+        );
         let read = self.persist(|daemon| daemon.read(&file.path, range.start, range.len()));
-        assert_eq!(read, bytes[range.start.min(bytes.len())..range.end.min(bytes.len())]);
+        assert_eq!(
+            read,
+            bytes[range.start.min(bytes.len())..range.end.min(bytes.len())]
+        );
         Some(())
     }
 
@@ -253,13 +320,23 @@ impl Model {
         };
         let mut draft = Draft::InPlace(Vec::new());
         if way >= 2 {
-            self.daemon().tree.write(handle, 0, &file.header, false).unwrap();
-            draft = Draft::Save { bytes: file.header.clone(), replaced: None };
+            self.daemon()
+                .tree
+                .write(handle, 0, &file.header, false)
+                .unwrap();
+            draft = Draft::Save {
+                bytes: file.header.clone(),
+                replaced: None,
+            };
         }
         if way >= 2 || lingers {
             self.unsync(&file.voxels);
         }
-        self.writers.push(Writer { file, handle, draft });
+        self.writers.push(Writer {
+            file,
+            handle,
+            draft,
+        });
         Some(())
     }
 
@@ -267,13 +344,19 @@ impl Model {
         let number = self.any_writer()?;
         let Writer { file, handle, .. } = &self.writers[number];
         let (file, handle) = (file.clone(), *handle);
-        let (start, mut range) = (file.header.len(), self.dice.range(file.header.len()..file.len()));
+        let (start, mut range) = (
+            file.header.len(),
+            self.dice.range(file.header.len()..file.len()),
+        );
         if self.dice.below(2) == 0 {
             range.end = file.len();
         }
         let written = self.dice.bytes(range.len());
         self.log(format_args!("write {} {range:?}", file.path));
-        self.daemon().tree.write(handle, range.start as u64, &written, false).unwrap();
+        self.daemon()
+            .tree
+            .write(handle, range.start as u64, &written, false)
+            .unwrap();
         self.unsync(&file.voxels[(range.start - start) / 2..(range.end - start).div_ceil(2)]);
         match &mut self.writers[number].draft {
             Draft::InPlace(writes) => writes.push((range.start, written)),
@@ -287,12 +370,24 @@ impl Model {
 
     fn truncate_save(&mut self) -> Option<()> {
         let number = self.any_writer()?;
-        let Writer { file, handle, draft: Draft::Save { bytes, .. } } = &mut self.writers[number] else { return None };
-        let len = [file.header.len(), self.dice.range(file.header.len()..file.len()).end, file.len()];
+        let Writer {
+            file,
+            handle,
+            draft: Draft::Save { bytes, .. },
+        } = &mut self.writers[number]
+        else {
+            return None;
+        };
+        let len = [
+            file.header.len(),
+            self.dice.range(file.header.len()..file.len()).end,
+            file.len(),
+        ];
         let len = len[self.dice.below(3)];
         self.history.push(format!("ftruncate {} {len}", file.path));
         let tree = &self.daemon.as_ref().unwrap().tree;
-        tree.truncate(tree.walk(&file.path).unwrap(), Some(*handle), len as u64).unwrap();
+        tree.truncate(tree.walk(&file.path).unwrap(), Some(*handle), len as u64)
+            .unwrap();
         bytes.resize(len, 0);
         Some(())
     }
@@ -301,13 +396,21 @@ impl Model {
     fn meddle(&mut self) -> Option<()> {
         let file = self.free_file()?;
         let len = self.dice.below(2) * self.dice.below(file.len());
-        self.log(format_args!("truncate {} to {len} and back, and rename it", file.path));
+        self.log(format_args!(
+            "truncate {} to {len} and back, and rename it",
+            file.path
+        ));
         self.end_lingering();
         let (tree, (folder, name)) = (&self.daemon().tree, split(&file.path));
         let (ino, folder) = (tree.walk(&file.path).unwrap(), tree.walk(folder).unwrap());
         tree.truncate(ino, None, len as u64).unwrap();
         tree.truncate(ino, None, file.len() as u64).unwrap();
-        assert_eq!(tree.rename(folder, name, folder, "gone").unwrap_err().kind(), Kind::NotPermitted);
+        assert_eq!(
+            tree.rename(folder, name, folder, "gone")
+                .unwrap_err()
+                .kind(),
+            Kind::NotPermitted
+        );
         self.end_lingering();
         tree.forget(ino, u64::MAX);
         Some(())
@@ -315,13 +418,29 @@ impl Model {
 
     fn rename(&mut self) -> Option<()> {
         let (file, is_short) = (self.free_file()?, self.dice.below(5) == 0);
-        let bytes = [file.header.clone(), self.dice.bytes(2 * file.voxels.len() - usize::from(is_short))].concat();
-        self.log(format_args!("rename {} bytes onto {}", bytes.len(), file.path));
+        let bytes = [
+            file.header.clone(),
+            self.dice
+                .bytes(2 * file.voxels.len() - usize::from(is_short)),
+        ]
+        .concat();
+        self.log(format_args!(
+            "rename {} bytes onto {}",
+            bytes.len(),
+            file.path
+        ));
         let (daemon, (folder, name)) = (self.daemon(), split(&file.path));
-        let (scratch, root) = (daemon.create("part").unwrap(), daemon.tree.walk("").unwrap());
+        let (scratch, root) = (
+            daemon.create("part").unwrap(),
+            daemon.tree.walk("").unwrap(),
+        );
         daemon.tree.write(scratch, 0, &bytes, false).unwrap();
         daemon.close(scratch).unwrap();
-        let rename = |daemon: &Daemon| daemon.tree.rename(root, "part", daemon.tree.walk(folder)?, name);
+        let rename = |daemon: &Daemon| {
+            daemon
+                .tree
+                .rename(root, "part", daemon.tree.walk(folder)?, name)
+        };
         if is_short {
             assert_eq!(rename(daemon).unwrap_err().kind(), Kind::Invalid);
             daemon.tree.unlink(root, "part").unwrap();
@@ -342,7 +461,10 @@ impl Model {
         } else {
             let Writer { file, .. } = &self.writers[number];
             let is_begun = self.writers[number].bytes(&self.array).len() > file.header.len();
-            assert_eq!(self.daemon().tree.flush(handle, || PROCESS).is_err(), is_begun);
+            assert_eq!(
+                self.daemon().tree.flush(handle, || PROCESS).is_err(),
+                is_begun
+            );
         }
         self.writers[number].commit(&mut self.array);
         Some(number)
@@ -387,7 +509,9 @@ impl Model {
         } else {
             self.persist(|daemon| daemon.tree.sync());
         }
-        self.writers.iter_mut().for_each(|writer| writer.commit(&mut self.array));
+        self.writers
+            .iter_mut()
+            .for_each(|writer| writer.commit(&mut self.array));
         self.confirm_saves();
         assert_eq!(self.bench.stored(), self.array);
         assert_eq!(self.daemon().tree.status().pending_bytes, 0);
@@ -400,11 +524,19 @@ impl Model {
     /// Another program writes beside the voxels that are pending, in the same chunks.
     fn write_from_outside(&mut self) -> Option<()> {
         self.settings.refresh.filter(Duration::is_zero)?;
-        let voxels: Vec<_> = self.dice.range(0..VOXELS).step_by(5).filter(|voxel| !self.unsynced[*voxel]).collect();
+        let voxels: Vec<_> = self
+            .dice
+            .range(0..VOXELS)
+            .step_by(5)
+            .filter(|voxel| !self.unsynced[*voxel])
+            .collect();
         self.log(format_args!("outside write to {voxels:?}"));
         self.end_lingering();
-        voxels.iter().for_each(|voxel| self.array[*voxel] = self.dice.below(1 << 16) as u16);
-        self.bench.write_from_outside(voxels.iter().map(|voxel| (*voxel, self.array[*voxel])));
+        voxels
+            .iter()
+            .for_each(|voxel| self.array[*voxel] = self.dice.below(1 << 16) as u16);
+        self.bench
+            .write_from_outside(voxels.iter().map(|voxel| (*voxel, self.array[*voxel])));
         self.may_hold = true;
         Some(())
     }
@@ -412,7 +544,14 @@ impl Model {
     fn kill_and_mount(&mut self) -> Option<()> {
         self.log("kill and mount");
         (self.daemon, self.writers) = (None, Vec::new());
-        let daemon = self.bench.mount_with(self.settings.clone(), if self.may_hold { Held::Apply } else { Held::Keep });
+        let daemon = self.bench.mount_with(
+            self.settings.clone(),
+            if self.may_hold {
+                Held::Apply
+            } else {
+                Held::Keep
+            },
+        );
         assert_eq!(daemon.held, [""; 0]);
         if self.publishes_unasked {
             daemon.writeback.start_publishing().unwrap();
@@ -447,7 +586,10 @@ fn the_tree_matches_a_plain_array(format: Format) {
         for _ in 0..OPERATIONS {
             while model.step().is_none() {}
             // Under a name that is never written, so that no draft stands in front of it.
-            let whole = model.daemon().read("z_0../volume.raw", 0, 2 * VOXELS).unwrap();
+            let whole = model
+                .daemon()
+                .read("z_0../volume.raw", 0, 2 * VOXELS)
+                .unwrap();
             assert_eq!(values_of(&whole), model.array);
         }
         while model.close().is_some() {}
@@ -464,9 +606,19 @@ for_each_format!(the_tree_matches_a_plain_array);
 fn racing_mounts_keep_their_voxels(format: Format) {
     const ROUNDS: u16 = 12;
     let bench = Bench::new(format);
-    let daemons = [2500, 1 << 20]
-        .map(|cache_bytes| bench.mount_with(Settings { cache_bytes, threads: 2, ..bench.settings() }, Held::Keep));
-    daemons.iter().for_each(|daemon| daemon.writeback.start_publishing().unwrap());
+    let daemons = [2500, 1 << 20].map(|cache_bytes| {
+        bench.mount_with(
+            Settings {
+                cache_bytes,
+                threads: 2,
+                ..bench.settings()
+            },
+            Held::Keep,
+        )
+    });
+    daemons
+        .iter()
+        .for_each(|daemon| daemon.writeback.start_publishing().unwrap());
     let value = |x: usize, round: u16| 1000 * x as u16 + round;
     let work = |x: usize| {
         let daemon = &daemons[x % 2];
@@ -481,8 +633,15 @@ fn racing_mounts_keep_their_voxels(format: Format) {
         }
     };
     std::thread::scope(|scope| XS.iter().for_each(|&x| drop(scope.spawn(move || work(x)))));
-    daemons.iter().for_each(|daemon| assert_eq!(daemon.tree.close(), [""; 0]));
-    assert_eq!(bench.stored(), (0..VOXELS).map(|voxel| value(voxel % 7, ROUNDS)).collect::<Vec<_>>());
+    daemons
+        .iter()
+        .for_each(|daemon| assert_eq!(daemon.tree.close(), [""; 0]));
+    assert_eq!(
+        bench.stored(),
+        (0..VOXELS)
+            .map(|voxel| value(voxel % 7, ROUNDS))
+            .collect::<Vec<_>>()
+    );
 }
 
 for_each_format!(racing_mounts_keep_their_voxels);

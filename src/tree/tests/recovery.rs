@@ -29,7 +29,12 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 #[track_caller]
 fn assert_held(held: Vec<String>, reasons: &[&str]) {
     assert_eq!(held.len(), reasons.len(), "{held:?}");
-    assert!(held.iter().zip(reasons).all(|(held, reason)| held.contains(reason)), "{held:?}");
+    assert!(
+        held.iter()
+            .zip(reasons)
+            .all(|(held, reason)| held.contains(reason)),
+        "{held:?}"
+    );
 }
 
 #[track_caller]
@@ -43,7 +48,9 @@ fn assert_ends_as(bench: &Bench, policy: Held, reasons: &[&str], expected: &[u16
 fn a_torn_tail_is_dropped() {
     for zeros in [0, 4096] {
         let (bench, log) = killed();
-        edit(&log, |bytes| drop(bytes.splice(bytes.len() - 30.., vec![0; zeros])));
+        edit(&log, |bytes| {
+            drop(bytes.splice(bytes.len() - 30.., vec![0; zeros]))
+        });
         assert_ends_as(&bench, Held::Keep, &NONE, &planes([1, 0, 0, 0, 0]));
     }
 }
@@ -56,7 +63,10 @@ fn damage_in_the_middle_is_reported_and_the_journal_kept() {
         fs::write(&log, &text).unwrap();
         for _ in 0..2 {
             assert_held(bench.recover(Held::Keep), &["log is damaged at line 3"]);
-            assert_eq!((fs::read_to_string(&log).unwrap(), bench.stored()), (text.clone(), planes([0; 5])));
+            assert_eq!(
+                (fs::read_to_string(&log).unwrap(), bench.stored()),
+                (text.clone(), planes([0; 5]))
+            );
         }
         assert_ends_as(&bench, policy, reasons, &planes([0, 0, 0, 0, last]));
     }
@@ -69,7 +79,12 @@ fn damaged_voxels_are_never_published() {
     for policy in [Held::Keep, Held::Apply] {
         assert_held(bench.recover(policy), &["z0000.raw: its voxels in"]);
     }
-    assert_ends_as(&bench, Held::Discard, &["damaged"], &planes([0, 0, 0, 0, 2]));
+    assert_ends_as(
+        &bench,
+        Held::Discard,
+        &["damaged"],
+        &planes([0, 0, 0, 0, 2]),
+    );
 }
 
 #[test]
@@ -88,7 +103,10 @@ fn the_journal_of_a_live_mount_is_left_alone() {
     let daemon = bench.mount();
     daemon.save("z0000.raw", &[1; PLANE]);
     assert_held(bench.recover(Held::Discard), &NONE);
-    assert_eq!((bench.stored(), daemon.voxels()), (planes([0; 5]), planes([1, 0, 0, 0, 0])));
+    assert_eq!(
+        (bench.stored(), daemon.voxels()),
+        (planes([0; 5]), planes([1, 0, 0, 0, 0]))
+    );
 }
 
 #[test]
@@ -99,9 +117,14 @@ fn only_the_objects_that_someone_changed_are_held() {
         bench.write_from_outside([(0, 9)]);
         let mut safe = planes([0; 5]);
         safe[0] = 9;
-        voxels_at(&[0], YS, &XS[4..]).into_iter().for_each(|voxel| safe[voxel] = 1);
+        voxels_at(&[0], YS, &XS[4..])
+            .into_iter()
+            .for_each(|voxel| safe[voxel] = 1);
         for _ in 0..2 {
-            assert_held(bench.recover(Held::Keep), &["z0000.raw: someone else changed"]);
+            assert_held(
+                bench.recover(Held::Keep),
+                &["z0000.raw: someone else changed"],
+            );
             assert_eq!(bench.stored(), safe);
         }
         match policy {
@@ -159,7 +182,10 @@ fn an_interrupted_publish_is_not_taken_for_another_writer() {
             drop(daemon);
             daemon = bench.mount();
         }
-        let faults = Faults::on(&bench, Some(Box::new(|step, _| step == Step::SyncDirectory)));
+        let faults = Faults::on(
+            &bench,
+            Some(Box::new(|step, _| step == Step::SyncDirectory)),
+        );
         daemon.tree.sync().unwrap_err();
         assert_eq!(bench.stored(), planes([1, 0, 0, 0, 0]));
         daemon.save("z0001.raw", &[2; PLANE]);
@@ -173,7 +199,8 @@ fn an_interrupted_publish_is_remembered_when_its_object_is_written_again() {
     let bench = Bench::new(Format::Zarr2);
     let daemon = bench.mount();
     daemon.save("z0000.raw", &[1; PLANE]);
-    let interrupts = |step, path: &Path| step == Step::SyncDirectory || path.ends_with("0.0.1.__lock");
+    let interrupts =
+        |step, path: &Path| step == Step::SyncDirectory || path.ends_with("0.0.1.__lock");
     let faults = Faults::on(&bench, Some(Box::new(interrupts)));
     daemon.tree.sync().unwrap_err();
     drop(daemon);
@@ -201,7 +228,12 @@ fn a_write_that_cannot_be_read_for_now_is_not_overtaken() {
 #[test]
 fn recovery_needs_no_room_in_the_state_directory() {
     let (bench, log) = killed();
-    let _faults = Faults::on(&bench, Some(Box::new(|step, path| step == Step::Write && path.ends_with("log"))));
+    let _faults = Faults::on(
+        &bench,
+        Some(Box::new(|step, path| {
+            step == Step::Write && path.ends_with("log")
+        })),
+    );
     assert_held(bench.recover(Held::Keep), &NONE);
     assert_eq!(bench.stored(), planes([1, 0, 0, 0, 2]));
     assert!(!log.with_file_name("0.data").exists());
@@ -215,7 +247,8 @@ fn records_that_the_log_could_not_take_are_not_missed() {
         let daemon = bench.mount();
         daemon.save("z0000.raw", &[1; PLANE]);
         let payload = bench.journals()[0].join("0.data");
-        let is_full = move |_, path: &Path| path.ends_with("log") && (writes_again || payload.exists());
+        let is_full =
+            move |_, path: &Path| path.ends_with("log") && (writes_again || payload.exists());
         let faults = Faults::on(&bench, Some(Box::new(is_full)));
         daemon.tree.sync().unwrap();
         drop(faults);
@@ -226,7 +259,12 @@ fn records_that_the_log_could_not_take_are_not_missed() {
         let faults = Faults::on(&bench, Some(Box::new(|_, path| path.starts_with("state"))));
         drop(daemon);
         drop(faults);
-        assert_ends_as(&bench, Held::Keep, &NONE, &planes([1, 2 * u16::from(writes_again), 0, 0, 0]));
+        assert_ends_as(
+            &bench,
+            Held::Keep,
+            &NONE,
+            &planes([1, 2 * u16::from(writes_again), 0, 0, 0]),
+        );
     }
 }
 
@@ -244,23 +282,41 @@ fn the_journals_of_several_mounts_are_replayed_in_order() {
 #[test]
 fn the_version_1_fixture_is_replayed() {
     let bench = Bench::new(Format::Zarr2);
-    let (fixture, journal) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/journal/v1"), "state/journals/v1.journal");
+    let (fixture, journal) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/journal/v1"),
+        "state/journals/v1.journal",
+    );
     fs::create_dir_all(bench.path(journal)).unwrap();
     for entry in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
-        fs::write(bench.path(journal).join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+        fs::write(
+            bench.path(journal).join(entry.file_name()),
+            fs::read(entry.path()).unwrap(),
+        )
+        .unwrap();
     }
     // Only the store's address is changed.
     let log = bench.path(journal).join("log");
     let text = fs::read_to_string(&log).unwrap();
     let line = text.lines().nth(1).unwrap();
     let record = line[9..].replace("/data/scan.zarr", bench.path(DATASET).to_str().unwrap());
-    fs::write(&log, text.replace(line, &format!("{:08x} {record}", crc32fast::hash(record.as_bytes())))).unwrap();
+    fs::write(
+        &log,
+        text.replace(
+            line,
+            &format!("{:08x} {record}", crc32fast::hash(record.as_bytes())),
+        ),
+    )
+    .unwrap();
 
     let mut expected = planes([0, 0, 0, 0, 4]);
     // Slice 0 had one of its two objects published, slice 1 was withdrawn, and slice 2 is flipped.
-    voxels_at(&[0], YS, &XS[4..]).into_iter().for_each(|voxel| expected[voxel] = 1);
-    voxels_at(&[2], &[2, 1, 0], XS).into_iter().zip(300..).for_each(|(voxel, value)| expected[voxel] = value);
+    voxels_at(&[0], YS, &XS[4..])
+        .into_iter()
+        .for_each(|voxel| expected[voxel] = 1);
+    voxels_at(&[2], &[2, 1, 0], XS)
+        .into_iter()
+        .zip(300..)
+        .for_each(|(voxel, value)| expected[voxel] = value);
     assert_ends_as(&bench, Held::Keep, &NONE, &expected);
     assert!(bench.mount().tree.walk("out_blur/z0004.raw").is_ok());
 }

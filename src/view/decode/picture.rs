@@ -18,7 +18,12 @@ pub(super) fn header<R: Read + Seek>(kind: FileKind, input: &mut Input<R>) -> Re
     let ((columns, rows), samples) = match kind {
         FileKind::Png => {
             let tail = input.len.min(1 << 16);
-            if !input.bytes(input.len - tail, tail)?.windows(4).rev().any(|name| name == b"IEND") {
+            if !input
+                .bytes(input.len - tail, tail)?
+                .windows(4)
+                .rev()
+                .any(|name| name == b"IEND")
+            {
                 input.check(input.len, 1)?;
             }
             let reader = png(input)?;
@@ -34,7 +39,11 @@ pub(super) fn header<R: Read + Seek>(kind: FileKind, input: &mut Input<R>) -> Re
         }
         _ => {
             let decoder = BmpDecoder::new(rewound(input)?).map_err(damaged)?;
-            let samples = if decoder.get_palette().is_some() { 1 } else { decoder.color_type().channel_count() };
+            let samples = if decoder.get_palette().is_some() {
+                1
+            } else {
+                decoder.color_type().channel_count()
+            };
             (decoder.dimensions(), samples.into())
         }
     };
@@ -43,7 +52,11 @@ pub(super) fn header<R: Read + Seek>(kind: FileKind, input: &mut Input<R>) -> Re
     Ok(Header::new(&[], &plane, dtype))
 }
 
-pub(super) fn read<R: Read + Seek>(kind: FileKind, input: &mut Input<R>, out: &mut [u8]) -> Result<()> {
+pub(super) fn read<R: Read + Seek>(
+    kind: FileKind,
+    input: &mut Input<R>,
+    out: &mut [u8],
+) -> Result<()> {
     match kind {
         FileKind::Png => read_png(input, out),
         FileKind::Jpeg => read_jpeg(&input.bytes(0, input.len)?, out),
@@ -57,7 +70,9 @@ fn rewound<R: Read + Seek>(input: &mut Input<R>) -> Result<BufReader<&mut R>> {
 }
 
 fn png<R: Read + Seek>(input: &mut Input<R>) -> Result<png::Reader<BufReader<&mut R>>> {
-    png::Decoder::new(rewound(input)?).read_info().map_err(damaged)
+    png::Decoder::new(rewound(input)?)
+        .read_info()
+        .map_err(damaged)
 }
 
 fn read_png<R: Read + Seek>(input: &mut Input<R>, out: &mut [u8]) -> Result<()> {
@@ -72,7 +87,10 @@ fn read_png<R: Read + Seek>(input: &mut Input<R>, out: &mut [u8]) -> Result<()> 
     }
     let mut packed = allocate(reader.output_buffer_size().unwrap_or(usize::MAX) as u64)?;
     let frame = reader.next_frame(&mut packed).map_err(damaged)?;
-    for (packed, row) in packed.chunks(frame.line_size).zip(out.chunks_mut(frame.width as usize)) {
+    for (packed, row) in packed
+        .chunks(frame.line_size)
+        .zip(out.chunks_mut(frame.width as usize))
+    {
         unpack_bits(packed, bits, 1, row);
     }
     Ok(())
@@ -80,10 +98,17 @@ fn read_png<R: Read + Seek>(input: &mut Input<R>, out: &mut [u8]) -> Result<()> 
 
 /// Strict, or a file that is cut short would end in grey.
 fn jpeg<T: ZByteReaderTrait>(source: T) -> Result<(JpegDecoder<T>, ColorSpace)> {
-    let options = DecoderOptions::default().set_strict_mode(true).set_max_width(1 << 16).set_max_height(1 << 16);
+    let options = DecoderOptions::default()
+        .set_strict_mode(true)
+        .set_max_width(1 << 16)
+        .set_max_height(1 << 16);
     let mut decoder = JpegDecoder::new_with_options(source, options);
     decoder.decode_headers().map_err(damaged)?;
-    let colours = if decoder.input_colorspace() == Some(ColorSpace::Luma) { ColorSpace::Luma } else { ColorSpace::RGB };
+    let colours = if decoder.input_colorspace() == Some(ColorSpace::Luma) {
+        ColorSpace::Luma
+    } else {
+        ColorSpace::RGB
+    };
     decoder.set_options(options.jpeg_set_out_colorspace(colours));
     Ok((decoder, colours))
 }
@@ -91,14 +116,17 @@ fn jpeg<T: ZByteReaderTrait>(source: T) -> Result<(JpegDecoder<T>, ColorSpace)> 
 pub(super) fn read_jpeg(encoded: &[u8], out: &mut [u8]) -> Result<()> {
     let (mut decoder, _) = jpeg(ZCursor::new(encoded))?;
     if decoder.output_buffer_size() != Some(out.len()) {
-        return Err(damaged("its JPEG data has another size than its header says"));
+        return Err(damaged(
+            "its JPEG data has another size than its header says",
+        ));
     }
     decoder.decode_into(out).map_err(damaged)
 }
 
 fn read_bmp<R: Read + Seek>(input: &mut Input<R>, out: &mut [u8]) -> Result<()> {
-    let is_plain_bytes =
-        input.bytes(28, 6).is_ok_and(|bits_and_compression| bits_and_compression == [8, 0, 0, 0, 0, 0]);
+    let is_plain_bytes = input
+        .bytes(28, 6)
+        .is_ok_and(|bits_and_compression| bits_and_compression == [8, 0, 0, 0, 0, 0]);
     let mut decoder = BmpDecoder::new(rewound(input)?).map_err(damaged)?;
     // The decoder gives indices only for uncompressed 8-bit files; those of others are looked up again.
     let palette = decoder.get_palette().map(<[_]>::to_vec);
@@ -106,10 +134,17 @@ fn read_bmp<R: Read + Seek>(input: &mut Input<R>, out: &mut [u8]) -> Result<()> 
     if decoder.total_bytes() == out.len() as u64 {
         return decoder.read_image(out).map_err(damaged);
     }
-    let (mut colours, stride) = (allocate(decoder.total_bytes())?, decoder.color_type().channel_count().into());
+    let (mut colours, stride) = (
+        allocate(decoder.total_bytes())?,
+        decoder.color_type().channel_count().into(),
+    );
     decoder.read_image(&mut colours).map_err(damaged)?;
     for (index, colour) in out.iter_mut().zip(colours.chunks(stride)) {
-        *index = palette.iter().flatten().position(|entry| colour.starts_with(entry)).unwrap_or(0) as u8;
+        *index = palette
+            .iter()
+            .flatten()
+            .position(|entry| colour.starts_with(entry))
+            .unwrap_or(0) as u8;
     }
     Ok(())
 }

@@ -36,7 +36,9 @@ pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body
         if !seen.insert(this) || pieces > input.len {
             return Err(damaged("its pages overlap or form a loop"));
         }
-        let is_thumbnail = directory.number(input, tag::SUBFILE_TYPE)?.is_some_and(|flags| flags & 1 == 1);
+        let is_thumbnail = directory
+            .number(input, tag::SUBFILE_TYPE)?
+            .is_some_and(|flags| flags & 1 == 1);
         if is_thumbnail && (first.is_some() || offset != 0) {
             continue;
         }
@@ -45,13 +47,24 @@ pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body
         let (_, model) = first.get_or_insert_with(|| (directory, page.clone()));
         if page.form != model.form {
             let number = directories.len() + 1;
-            fail!(Unsupported, "page {number} is {}, and page 1 is {}; save them apart", page.form, model.form);
+            fail!(
+                Unsupported,
+                "page {number} is {}, and page 1 is {}; save them apart",
+                page.form,
+                model.form
+            );
         }
-        let expected = |start: u64| start.checked_add(model.form.bytes().checked_mul(directories.len() as u64)?);
-        back_to_back &= page.plain_offset().is_some_and(|start| Some(start) == model.plain_offset().and_then(expected));
+        let expected = |start: u64| {
+            start.checked_add(model.form.bytes().checked_mul(directories.len() as u64)?)
+        };
+        back_to_back &= page
+            .plain_offset()
+            .is_some_and(|start| Some(start) == model.plain_offset().and_then(expected));
         directories.push(this);
     }
-    let Some((directory, model)) = first else { return Err(damaged("it has no page")) };
+    let Some((directory, model)) = first else {
+        return Err(damaged("it has no page"));
+    };
 
     let meaning = Meaning::read(input, &directory, &model.form)?;
     let mut count = directories.len() as u64;
@@ -62,15 +75,33 @@ pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body
         count = meaning.plane_count();
     }
     let reordered = meaning.reorder(&mut directories)?;
-    let header = Header { indexed: lists_greys(input, &directory)?, ..meaning.header(count, &model.form) };
+    let header = Header {
+        indexed: lists_greys(input, &directory)?,
+        ..meaning.header(count, &model.form)
+    };
     Ok(match start {
-        Some(offset) if !reordered => (header, Body::Plain { offset, big_endian: dialect.big_endian }),
-        _ => (header, Body::Tiff(Pages { dialect, directories })),
+        Some(offset) if !reordered => (
+            header,
+            Body::Plain {
+                offset,
+                big_endian: dialect.big_endian,
+            },
+        ),
+        _ => (
+            header,
+            Body::Tiff(Pages {
+                dialect,
+                directories,
+            }),
+        ),
     })
 }
 
 /// A colour table that only displays the samples has colours, or is a ramp.
-fn lists_greys<R: Read + Seek>(input: &mut Input<R>, directory: &directory::Directory) -> Result<bool> {
+fn lists_greys<R: Read + Seek>(
+    input: &mut Input<R>,
+    directory: &directory::Directory,
+) -> Result<bool> {
     if directory.number(input, tag::PHOTOMETRIC)? != Some(PHOTOMETRIC_PALETTE) {
         return Ok(false);
     }
@@ -81,7 +112,9 @@ fn lists_greys<R: Read + Seek>(input: &mut Input<R>, directory: &directory::Dire
 
 impl Pages {
     fn page<R: Read + Seek>(&self, input: &mut Input<R>, number: u64) -> Result<Page> {
-        let directory = self.dialect.directory(input, self.directories[number as usize])?;
+        let directory = self
+            .dialect
+            .directory(input, self.directories[number as usize])?;
         Page::read(input, &directory)
     }
 
@@ -93,7 +126,9 @@ impl Pages {
     ) -> Result<()> {
         let page = self.page(input, number)?;
         (0..page.band_count()).try_for_each(|band| {
-            let rows = out.split_off_mut(..page.band_bytes(band) as usize).ok_or_else(|| damaged("it has changed"))?;
+            let rows = out
+                .split_off_mut(..page.band_bytes(band) as usize)
+                .ok_or_else(|| damaged("it has changed"))?;
             page.read_band(input, band, rows)
         })
     }

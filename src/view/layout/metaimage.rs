@@ -26,20 +26,31 @@ fn type_name(contents: &Contents) -> Result<&'static str> {
 pub(super) fn check(contents: &Contents) -> Result<()> {
     let axes = contents.axes_but_channels();
     if !(1..=MAX_DIMENSIONS).contains(&axes.len()) {
-        fail!(Unsupported, "MetaImage holds 1 to {MAX_DIMENSIONS} axes besides channels, not {}; use .npy", axes.len());
+        fail!(
+            Unsupported,
+            "MetaImage holds 1 to {MAX_DIMENSIONS} axes besides channels, not {}; use .npy",
+            axes.len()
+        );
     }
     type_name(contents)?;
-    contents.image.shape.iter().try_for_each(|&length| contents.check_length("MetaImage", length, i32::MAX as u64))
+    contents
+        .image
+        .shape
+        .iter()
+        .try_for_each(|&length| contents.check_length("MetaImage", length, i32::MAX as u64))
 }
 
 pub(super) fn header(contents: &Contents) -> Vec<u8> {
     let axes = contents.axes_but_channels();
-    let (steps, centres): (Vec<_>, Vec<_>) = axes.iter().map(|&axis| contents.step_and_centre(axis)).unzip();
-    let directions = steps
+    let (steps, centres): (Vec<_>, Vec<_>) = axes
         .iter()
-        .enumerate()
-        .flat_map(|(row, step)| (0..steps.len()).map(move |column| if row == column { step.signum() } else { 0.0 }));
-    let channels = contents.length(contents.roles.channel) * contents.length(contents.roles.samples);
+        .map(|&axis| contents.step_and_centre(axis))
+        .unzip();
+    let directions = steps.iter().enumerate().flat_map(|(row, step)| {
+        (0..steps.len()).map(move |column| if row == column { step.signum() } else { 0.0 })
+    });
+    let channels =
+        contents.length(contents.roles.channel) * contents.length(contents.roles.samples);
     let mut fields = vec![
         ("ObjectType", "Image".into()),
         ("NDims", axes.len().to_string()),
@@ -48,12 +59,28 @@ pub(super) fn header(contents: &Contents) -> Vec<u8> {
         ("CompressedData", "False".into()),
         ("TransformMatrix", spaced(directions)),
         ("Offset", spaced(centres.into_iter().map(number))),
-        ("ElementSpacing", spaced(steps.iter().map(|step| number(step.abs())))),
-        ("DimSize", spaced(axes.iter().map(|&axis| contents.image.shape[axis]))),
+        (
+            "ElementSpacing",
+            spaced(steps.iter().map(|step| number(step.abs()))),
+        ),
+        (
+            "DimSize",
+            spaced(axes.iter().map(|&axis| contents.image.shape[axis])),
+        ),
         ("ElementNumberOfChannels", channels.to_string()),
-        ("ElementType", format!("MET_{}", type_name(contents).unwrap_or_default())),
+        (
+            "ElementType",
+            format!("MET_{}", type_name(contents).unwrap_or_default()),
+        ),
     ];
-    fields.extend(contents.length_unit().map(|unit| ("Unit", unit.symbol().into())));
-    let lines = fields.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    fields.extend(
+        contents
+            .length_unit()
+            .map(|unit| ("Unit", unit.symbol().into())),
+    );
+    let lines = fields
+        .iter()
+        .map(|(key, value)| format!("{key} = {value}\n"))
+        .collect();
     padded_text(lines, b' ', "ElementDataFile = LOCAL\n")
 }

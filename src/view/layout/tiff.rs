@@ -40,12 +40,25 @@ impl Plan {
         let plane_bytes = contents.voxel_bytes / planes;
         // libtiff reads a lone strip in 8 KiB pieces, so there are two at least.
         let strip_rows = rows.div_ceil(plane_bytes.div_ceil(STRIP_BYTES).clamp(2, MAX_STRIPS));
-        let classic =
-            Self { big: false, directories: planes, plane_bytes, strip_rows, strips: rows.div_ceil(strip_rows) };
+        let classic = Self {
+            big: false,
+            directories: planes,
+            plane_bytes,
+            strip_rows,
+            strips: rows.div_ceil(strip_rows),
+        };
         match contents.layout {
-            _ if classic.header_bytes().saturating_add(contents.voxel_bytes) <= u32::MAX.into() => classic,
-            Layout::ImageJTif => Self { directories: 1, ..classic },
-            _ => Self { big: true, ..classic },
+            _ if classic.header_bytes().saturating_add(contents.voxel_bytes) <= u32::MAX.into() => {
+                classic
+            }
+            Layout::ImageJTif => Self {
+                directories: 1,
+                ..classic
+            },
+            _ => Self {
+                big: true,
+                ..classic
+            },
         }
     }
 
@@ -58,30 +71,51 @@ impl Plan {
     }
 
     fn directory_start(&self, number: u64) -> u64 {
-        number.saturating_mul(self.directory_bytes()).saturating_add(DIRECTORIES_START)
+        number
+            .saturating_mul(self.directory_bytes())
+            .saturating_add(DIRECTORIES_START)
     }
 
     fn header_bytes(&self) -> u64 {
         let end = self.directory_start(self.directories);
         // Once a walk through the directories leaves the first 16 KiB, the kernel runs up to two windows ahead.
-        let gap = if end <= READAHEAD / 8 { 0 } else { 2 * READAHEAD };
-        end.saturating_add(gap).checked_next_multiple_of(READAHEAD).unwrap_or(u64::MAX)
+        let gap = if end <= READAHEAD / 8 {
+            0
+        } else {
+            2 * READAHEAD
+        };
+        end.saturating_add(gap)
+            .checked_next_multiple_of(READAHEAD)
+            .unwrap_or(u64::MAX)
     }
 }
 
 pub(super) fn measure(contents: &Contents) -> Result<u64> {
-    let (rows, columns) = (contents.length(contents.roles.rows), contents.length(contents.roles.columns));
+    let (rows, columns) = (
+        contents.length(contents.roles.rows),
+        contents.length(contents.roles.columns),
+    );
     contents.check_length("TIFF", rows.max(columns), u32::MAX.into())?;
     let plan = Plan::of(contents);
     if contents.layout == Layout::ImageJTif {
-        if !matches!(contents.dtype, Dtype::U8 | Dtype::U16 | Dtype::I16 | Dtype::F32) {
+        if !matches!(
+            contents.dtype,
+            Dtype::U8 | Dtype::U16 | Dtype::I16 | Dtype::F32
+        ) {
             return contents.refuse_dtype("ImageJ");
         }
         if contents.image.rgb && contents.dtype != Dtype::U8 {
-            fail!(Unsupported, "ImageJ's colour is uint8, not {}; leave rgb out of the view", contents.dtype);
+            fail!(
+                Unsupported,
+                "ImageJ's colour is uint8, not {}; leave rgb out of the view",
+                contents.dtype
+            );
         }
         if plan.plane_bytes.max(contents.plane_count()) > i32::MAX as u64 {
-            fail!(Unsupported, "ImageJ takes up to 2^31 planes of up to 2 GiB each; crop the view");
+            fail!(
+                Unsupported,
+                "ImageJ takes up to 2^31 planes of up to 2 GiB each; crop the view"
+            );
         }
     }
     Ok(plan.header_bytes())
@@ -89,21 +123,42 @@ pub(super) fn measure(contents: &Contents) -> Result<u64> {
 
 pub(super) fn read_header(contents: &Contents, offset: u64, out: &mut [u8]) {
     let plan = Plan::of(contents);
-    let magic: &[u8] = if plan.big { b"II+\0\x08\0\0\0" } else { b"II*\0" };
-    copy_overlap(&[magic, &DIRECTORIES_START.to_le_bytes()].concat(), 0, out, offset);
-    let mut text = if plan.big { description::ome(contents) } else { description::imagej(contents) };
+    let magic: &[u8] = if plan.big {
+        b"II+\0\x08\0\0\0"
+    } else {
+        b"II*\0"
+    };
+    copy_overlap(
+        &[magic, &DIRECTORIES_START.to_le_bytes()].concat(),
+        0,
+        out,
+        offset,
+    );
+    let mut text = if plan.big {
+        description::ome(contents)
+    } else {
+        description::imagej(contents)
+    };
     text.push('\0');
     copy_overlap(text.as_bytes(), DESCRIPTION_START, out, offset);
     let resolution = description::resolution(contents);
     let first = offset.saturating_sub(DIRECTORIES_START) / plan.directory_bytes();
-    let end = (offset + out.len() as u64).saturating_sub(DIRECTORIES_START).div_ceil(plan.directory_bytes());
+    let end = (offset + out.len() as u64)
+        .saturating_sub(DIRECTORIES_START)
+        .div_ceil(plan.directory_bytes());
     for number in first..end.min(plan.directories) {
         let directory = directory(contents, &plan, number, text.len() as u64, resolution);
         copy_overlap(&directory, plan.directory_start(number), out, offset);
     }
 }
 
-fn directory(contents: &Contents, plan: &Plan, number: u64, text_bytes: u64, resolution: [u64; 2]) -> Vec<u8> {
+fn directory(
+    contents: &Contents,
+    plan: &Plan,
+    number: u64,
+    text_bytes: u64,
+    resolution: [u64; 2],
+) -> Vec<u8> {
     let roles = &contents.roles;
     let (rows, samples) = (contents.length(roles.rows), contents.length(roles.samples));
     let strip_bytes = plan.plane_bytes / rows * plan.strip_rows;
@@ -118,14 +173,31 @@ fn directory(contents: &Contents, plan: &Plan, number: u64, text_bytes: u64, res
     let mut fields = vec![
         (256, LONG, vec![contents.length(roles.columns)]),
         (257, LONG, vec![rows]),
-        (258, SHORT, vec![8 * contents.dtype.size() as u64; samples as usize]),
+        (
+            258,
+            SHORT,
+            vec![8 * contents.dtype.size() as u64; samples as usize],
+        ),
         (259, SHORT, vec![1]),                          // no compression
         (262, SHORT, vec![1 + u64::from(samples > 1)]), // black is zero, or RGB
         (270, ASCII, vec![DESCRIPTION_START]),
-        (273, plan.offset_type(), strip_starts.clone().map(|start| plane_start + start).collect()),
+        (
+            273,
+            plan.offset_type(),
+            strip_starts
+                .clone()
+                .map(|start| plane_start + start)
+                .collect(),
+        ),
         (277, SHORT, vec![samples]),
         (278, LONG, vec![plan.strip_rows]),
-        (279, plan.offset_type(), strip_starts.map(|start| strip_bytes.min(plan.plane_bytes - start)).collect()),
+        (
+            279,
+            plan.offset_type(),
+            strip_starts
+                .map(|start| strip_bytes.min(plan.plane_bytes - start))
+                .collect(),
+        ),
         (282, RATIONAL, vec![resolution[0]]),
         (283, RATIONAL, vec![resolution[1]]),
         (284, SHORT, vec![1]), // samples are interleaved
@@ -136,10 +208,16 @@ fn directory(contents: &Contents, plan: &Plan, number: u64, text_bytes: u64, res
     fields.retain(|(tag, ..)| (*tag != 270 || number == 0) && (*tag != 338 || samples == 4));
 
     let word = plan.offset_type().1;
-    let push = |bytes: &mut Vec<u8>, value: u64, size: usize| bytes.extend(&value.to_le_bytes()[..size]);
+    let push =
+        |bytes: &mut Vec<u8>, value: u64, size: usize| bytes.extend(&value.to_le_bytes()[..size]);
     let (mut bytes, mut overflow) = (Vec::new(), Vec::new());
-    push(&mut bytes, fields.len() as u64, if plan.big { 8 } else { 2 });
-    let overflow_start = plan.directory_start(number) + (bytes.len() + fields.len() * (4 + 2 * word) + word) as u64;
+    push(
+        &mut bytes,
+        fields.len() as u64,
+        if plan.big { 8 } else { 2 },
+    );
+    let overflow_start =
+        plan.directory_start(number) + (bytes.len() + fields.len() * (4 + 2 * word) + word) as u64;
     for (tag, (code, size), values) in fields {
         push(&mut bytes, tag, 2);
         push(&mut bytes, code.into(), 2);
@@ -156,10 +234,20 @@ fn directory(contents: &Contents, plan: &Plan, number: u64, text_bytes: u64, res
             push(&mut bytes, overflow_start + overflow.len() as u64, word);
             &mut overflow
         };
-        values.into_iter().for_each(|value| push(place, value, size));
+        values
+            .into_iter()
+            .for_each(|value| push(place, value, size));
         bytes.resize(end, 0);
     }
-    push(&mut bytes, if number + 1 < plan.directories { plan.directory_start(number + 1) } else { 0 }, word);
+    push(
+        &mut bytes,
+        if number + 1 < plan.directories {
+            plan.directory_start(number + 1)
+        } else {
+            0
+        },
+        word,
+    );
     bytes.extend(overflow);
     bytes
 }

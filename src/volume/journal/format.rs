@@ -88,7 +88,10 @@ impl Record {
     }
 
     fn from_line(line: &[u8]) -> Option<Self> {
-        let (checksum, json) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
+        let (checksum, json) = str::from_utf8(line)
+            .ok()?
+            .strip_suffix('\n')?
+            .split_once(' ')?;
         (u32::from_str_radix(checksum, 16).ok()? == crc32fast::hash(json.as_bytes()))
             .then(|| serde_json::from_str(json).ok())?
     }
@@ -107,11 +110,21 @@ impl Log {
     pub(in crate::volume) fn parse(bytes: &[u8]) -> Result<Self> {
         let mut lines = bytes.split_inclusive(|byte| *byte == b'\n');
         let header = lines.next().unwrap_or_default();
-        let mut log = Self { intact_len: header.len() as u64, ..Self::default() };
+        let mut log = Self {
+            intact_len: header.len() as u64,
+            ..Self::default()
+        };
         let header = String::from_utf8_lossy(header);
-        match header.strip_prefix(MAGIC).and_then(|rest| rest.trim_end().parse::<u32>().ok()) {
+        match header
+            .strip_prefix(MAGIC)
+            .and_then(|rest| rest.trim_end().parse::<u32>().ok())
+        {
             Some(2..) => {
-                fail!(Unsupported, "a newer slicefs wrote it ({}); recover it with that one", header.trim_end())
+                fail!(
+                    Unsupported,
+                    "a newer slicefs wrote it ({}); recover it with that one",
+                    header.trim_end()
+                )
             }
             _ if HEADER.starts_with(&*header) => {}
             _ => log.damaged_line = Some(1),
@@ -124,10 +137,12 @@ impl Log {
                 first_bad.get_or_insert(number);
             }
             // A write that was cut short leaves no line that both starts and ends like a record.
-            let was_whole = line.ends_with(b"}\n") || (line.ends_with(b"\n") && line.get(8..10) == Some(b" {"));
+            let was_whole =
+                line.ends_with(b"}\n") || (line.ends_with(b"\n") && line.get(8..10) == Some(b" {"));
             // Nor one that goes on after its record, other than with the zeros of a lost block.
-            let lost_its_end =
-                |(last, rest): (&u8, &[u8])| *last != 0 && Record::from_line(&[rest, b"\n"].concat()).is_some();
+            let lost_its_end = |(last, rest): (&u8, &[u8])| {
+                *last != 0 && Record::from_line(&[rest, b"\n"].concat()).is_some()
+            };
             if was_whole || line.split_last().is_some_and(lost_its_end) {
                 log.damaged_line = log.damaged_line.or(first_bad);
                 log.intact_len = end;
@@ -141,12 +156,20 @@ impl Log {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn fuzz(data: &[u8]) {
     if let Ok(log) = Log::parse(data) {
-        let intact = Log::parse(&data[..log.intact_len as usize]).expect("a part of it was accepted");
-        assert_eq!((intact.records, intact.damaged_line), (log.records, log.damaged_line));
+        let intact =
+            Log::parse(&data[..log.intact_len as usize]).expect("a part of it was accepted");
+        assert_eq!(
+            (intact.records, intact.damaged_line),
+            (log.records, log.damaged_line)
+        );
     }
     // A fuzzer cannot guess checksums, so records are tried bare as well.
     if let Ok(Record::Commit(commit)) = serde_json::from_slice(data) {
-        for written in commit.written.iter().filter(|written| written.selection.fits(&[9, 20, 30])) {
+        for written in commit
+            .written
+            .iter()
+            .filter(|written| written.selection.fits(&[9, 20, 30]))
+        {
             let placement = crate::index::Placement::dense(&written.selection, 2);
             assert_eq!(placement.byte_range(), 0..2 * written.selection.count());
         }
@@ -161,8 +184,15 @@ mod tests {
 
     #[test]
     fn records_are_still_written_as_in_version_1() {
-        let lines = Log::parse(FIXTURE).unwrap().records.into_iter().map(|record| record.to_line().unwrap());
-        assert_eq!(HEADER.to_owned() + &lines.collect::<String>(), str::from_utf8(FIXTURE).unwrap());
+        let lines = Log::parse(FIXTURE)
+            .unwrap()
+            .records
+            .into_iter()
+            .map(|record| record.to_line().unwrap());
+        assert_eq!(
+            HEADER.to_owned() + &lines.collect::<String>(),
+            str::from_utf8(FIXTURE).unwrap()
+        );
     }
 
     #[test]
@@ -171,7 +201,11 @@ mod tests {
         for len in 0..FIXTURE.len() {
             let lines = FIXTURE[..len].iter().filter(|byte| **byte == b'\n').count();
             let log = Log::parse(&FIXTURE[..len]).unwrap();
-            assert_eq!((&log.records[..], log.damaged_line), (&records[..lines.saturating_sub(1)], None), "{len}");
+            assert_eq!(
+                (&log.records[..], log.damaged_line),
+                (&records[..lines.saturating_sub(1)], None),
+                "{len}"
+            );
             assert!(lines == 0 || FIXTURE[..log.intact_len as usize].ends_with(b"\n"));
         }
     }
@@ -179,10 +213,16 @@ mod tests {
     #[test]
     fn no_changed_byte_passes_for_a_torn_tail() {
         for at in 0..FIXTURE.len() {
-            for byte in [FIXTURE[at] ^ 1, b'\n'].into_iter().filter(|byte| *byte != FIXTURE[at]) {
+            for byte in [FIXTURE[at] ^ 1, b'\n']
+                .into_iter()
+                .filter(|byte| *byte != FIXTURE[at])
+            {
                 let mut bytes = FIXTURE.to_vec();
                 bytes[at] = byte;
-                assert!(Log::parse(&bytes).unwrap().damaged_line.is_some(), "{byte} at {at}");
+                assert!(
+                    Log::parse(&bytes).unwrap().damaged_line.is_some(),
+                    "{byte} at {at}"
+                );
             }
         }
     }
@@ -198,7 +238,13 @@ mod tests {
         let text = str::from_utf8(FIXTURE).unwrap();
         for line in text.lines().skip(1).map(|line| &line[9..]) {
             for (at, _) in line.match_indices(['0', '1', '3', '7']) {
-                for number in ["0", "-1", "9223372036854775807", "-9223372036854775808", "18446744073709551615"] {
+                for number in [
+                    "0",
+                    "-1",
+                    "9223372036854775807",
+                    "-9223372036854775808",
+                    "18446744073709551615",
+                ] {
                     fuzz([&line[..at], number, &line[at + 1..]].concat().as_bytes());
                 }
             }

@@ -45,27 +45,45 @@ impl Dialect {
     /// Also gives the offset of the first directory.
     pub(super) fn read<R: Read + Seek>(input: &mut Input<R>) -> Result<(Self, u64)> {
         let magic = input.bytes(0, 4)?;
-        let dialect = Self { big_endian: magic[0] == b'M', word: if magic.contains(&b'+') { 8 } else { 4 } };
-        Ok((dialect, dialect.number(&input.bytes(dialect.word as u64, dialect.word as u64)?)))
+        let dialect = Self {
+            big_endian: magic[0] == b'M',
+            word: if magic.contains(&b'+') { 8 } else { 4 },
+        };
+        Ok((
+            dialect,
+            dialect.number(&input.bytes(dialect.word as u64, dialect.word as u64)?),
+        ))
     }
 
     fn number(self, bytes: &[u8]) -> u64 {
         let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
-        if self.big_endian { bytes.iter().fold(0, append) } else { bytes.iter().rev().fold(0, append) }
+        if self.big_endian {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rev().fold(0, append)
+        }
     }
 
     fn field_bytes(self) -> usize {
         4 + 2 * self.word
     }
 
-    pub(super) fn directory<R: Read + Seek>(self, input: &mut Input<R>, offset: u64) -> Result<Directory> {
+    pub(super) fn directory<R: Read + Seek>(
+        self,
+        input: &mut Input<R>,
+        offset: u64,
+    ) -> Result<Directory> {
         let count_bytes = if self.word == 8 { 8 } else { 2 };
         let count = self.number(&input.bytes(offset, count_bytes)?);
         let count = u16::try_from(count).map_err(|_| damaged("a directory has too many fields"))?;
         let fields_bytes = usize::from(count) * self.field_bytes();
         let mut fields = input.bytes(offset + count_bytes, (fields_bytes + self.word) as u64)?;
         let next = self.number(&fields.split_off(fields_bytes));
-        Ok(Directory { dialect: self, fields, next })
+        Ok(Directory {
+            dialect: self,
+            fields,
+            next,
+        })
     }
 }
 
@@ -81,7 +99,12 @@ impl Directory {
     }
 
     /// The first `at_most` values of a field, and the size of each number in them. An absent field has none.
-    fn values<R: Read + Seek>(&self, input: &mut Input<R>, tag: u16, at_most: u64) -> Result<(Vec<u8>, usize)> {
+    fn values<R: Read + Seek>(
+        &self,
+        input: &mut Input<R>,
+        tag: u16,
+        at_most: u64,
+    ) -> Result<(Vec<u8>, usize)> {
         let dialect = self.dialect;
         let mut fields = self.fields.chunks(dialect.field_bytes());
         let Some(field) = fields.find(|field| dialect.number(&field[..2]) == u64::from(tag)) else {
@@ -105,12 +128,24 @@ impl Directory {
     }
 
     /// A rational is two numbers.
-    pub(super) fn numbers<R: Read + Seek>(&self, input: &mut Input<R>, tag: u16, at_most: u64) -> Result<Vec<u64>> {
+    pub(super) fn numbers<R: Read + Seek>(
+        &self,
+        input: &mut Input<R>,
+        tag: u16,
+        at_most: u64,
+    ) -> Result<Vec<u64>> {
         let (bytes, size) = self.values(input, tag, at_most)?;
-        Ok(bytes.chunks(size).map(|number| self.dialect.number(number)).collect())
+        Ok(bytes
+            .chunks(size)
+            .map(|number| self.dialect.number(number))
+            .collect())
     }
 
-    pub(super) fn number<R: Read + Seek>(&self, input: &mut Input<R>, tag: u16) -> Result<Option<u64>> {
+    pub(super) fn number<R: Read + Seek>(
+        &self,
+        input: &mut Input<R>,
+        tag: u16,
+    ) -> Result<Option<u64>> {
         Ok(self.numbers(input, tag, 1)?.first().copied())
     }
 

@@ -26,7 +26,13 @@ pub(super) struct Form {
 
 impl Form {
     pub(super) fn bytes(&self) -> u64 {
-        element_count(&[self.rows, self.columns, self.samples, self.dtype.size() as u64]).unwrap_or(u64::MAX)
+        element_count(&[
+            self.rows,
+            self.columns,
+            self.samples,
+            self.dtype.size() as u64,
+        ])
+        .unwrap_or(u64::MAX)
     }
 
     pub(super) fn is_packed(&self) -> bool {
@@ -44,7 +50,11 @@ impl Form {
 
 impl fmt::Display for Form {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} x {} x {} {}", self.rows, self.columns, self.samples, self.dtype)
+        write!(
+            out,
+            "{} x {} x {} {}",
+            self.rows, self.columns, self.samples, self.dtype
+        )
     }
 }
 
@@ -81,49 +91,94 @@ pub(super) struct Page {
 
 impl Page {
     /// Checks that every piece lies within the file.
-    pub(super) fn read<R: Read + Seek>(input: &mut Input<R>, directory: &Directory) -> Result<Self> {
-        let mut number = |tag, default| directory.number(input, tag).map(|found| found.unwrap_or(default));
-        let (rows, columns, samples) =
-            (number(tag::LENGTH, 0)?, number(tag::WIDTH, 0)?, number(tag::SAMPLES_PER_PIXEL, 1)?);
-        let (bits, planar) = (number(tag::BITS_PER_SAMPLE, 1)?, number(tag::PLANAR, 1)? == 2 && samples > 1);
-        let form = Form { rows, columns, samples, planar, dtype: dtype(number(tag::SAMPLE_FORMAT, 1)?, bits)?, bits };
+    pub(super) fn read<R: Read + Seek>(
+        input: &mut Input<R>,
+        directory: &Directory,
+    ) -> Result<Self> {
+        let mut number = |tag, default| {
+            directory
+                .number(input, tag)
+                .map(|found| found.unwrap_or(default))
+        };
+        let (rows, columns, samples) = (
+            number(tag::LENGTH, 0)?,
+            number(tag::WIDTH, 0)?,
+            number(tag::SAMPLES_PER_PIXEL, 1)?,
+        );
+        let (bits, planar) = (
+            number(tag::BITS_PER_SAMPLE, 1)?,
+            number(tag::PLANAR, 1)? == 2 && samples > 1,
+        );
+        let form = Form {
+            rows,
+            columns,
+            samples,
+            planar,
+            dtype: dtype(number(tag::SAMPLE_FORMAT, 1)?, bits)?,
+            bits,
+        };
         let tiled = number(tag::TILE_WIDTH, 0)? != 0;
         let (piece_rows, piece_columns, offsets, lengths) = match tiled {
-            true => {
-                (number(tag::TILE_LENGTH, 0)?, number(tag::TILE_WIDTH, 0)?, tag::TILE_OFFSETS, tag::TILE_BYTE_COUNTS)
-            }
-            false => {
-                (number(tag::ROWS_PER_STRIP, rows)?.min(rows), columns, tag::STRIP_OFFSETS, tag::STRIP_BYTE_COUNTS)
-            }
+            true => (
+                number(tag::TILE_LENGTH, 0)?,
+                number(tag::TILE_WIDTH, 0)?,
+                tag::TILE_OFFSETS,
+                tag::TILE_BYTE_COUNTS,
+            ),
+            false => (
+                number(tag::ROWS_PER_STRIP, rows)?.min(rows),
+                columns,
+                tag::STRIP_OFFSETS,
+                tag::STRIP_BYTE_COUNTS,
+            ),
         };
         let (compression, predictor) = (number(tag::COMPRESSION, 1)?, number(tag::PREDICTOR, 1)?);
-        let (reversed_bits, photometric) = (number(tag::FILL_ORDER, 1)? == 2, number(tag::PHOTOMETRIC, 1)?);
+        let (reversed_bits, photometric) = (
+            number(tag::FILL_ORDER, 1)? == 2,
+            number(tag::PHOTOMETRIC, 1)?,
+        );
         let codec = match compression {
             1 => Codec::None,
             5 => Codec::Lzw,
-            7 if bits == 8 => Codec::Jpeg { tables: directory.bytes(input, tag::JPEG_TABLES)? },
+            7 if bits == 8 => Codec::Jpeg {
+                tables: directory.bytes(input, tag::JPEG_TABLES)?,
+            },
             8 | 32946 => Codec::Deflate,
             32773 => Codec::PackBits,
             50000 => Codec::Zstd,
-            code => fail!(Unsupported, "TIFF compression {code} is not supported; save it with none, LZW or deflate"),
+            code => fail!(
+                Unsupported,
+                "TIFF compression {code} is not supported; save it with none, LZW or deflate"
+            ),
         };
         let predictor = match (predictor, &codec) {
             // libtiff applies a predictor only within the codecs that have one.
             (1, _) | (_, Codec::None | Codec::Jpeg { .. }) => Predictor::None,
             (2, _) if !form.is_packed() && form.dtype.kind() != 'c' => Predictor::Horizontal,
             (3, _) if form.dtype.kind() == 'f' => Predictor::Float,
-            (code, _) => fail!(Unsupported, "TIFF predictor {code} is not supported for {form}; save it without one"),
+            (code, _) => fail!(
+                Unsupported,
+                "TIFF predictor {code} is not supported for {form}; save it without one"
+            ),
         };
-        let subsampled =
-            photometric == PHOTOMETRIC_YCBCR && directory.numbers(input, tag::CHROMA_SUBSAMPLING, 2)? != [1, 1];
+        let subsampled = photometric == PHOTOMETRIC_YCBCR
+            && directory.numbers(input, tag::CHROMA_SUBSAMPLING, 2)? != [1, 1];
         if subsampled && compression != 7
-            || directory.numbers(input, tag::BITS_PER_SAMPLE, 4)?.iter().any(|&each| each != bits)
+            || directory
+                .numbers(input, tag::BITS_PER_SAMPLE, 4)?
+                .iter()
+                .any(|&each| each != bits)
         {
-            fail!(Unsupported, "its channels differ in size or depth; save it as plain RGB or grey");
+            fail!(
+                Unsupported,
+                "its channels differ in size or depth; save it as plain RGB or grey"
+            );
         }
         let sizes = [rows, columns, samples, piece_rows, piece_columns];
         let piece_bytes = element_count(&[piece_rows, piece_columns, samples, 16]);
-        if sizes.iter().any(|&size| u32::try_from(size).is_err() || size == 0)
+        if sizes
+            .iter()
+            .any(|&size| u32::try_from(size).is_err() || size == 0)
             || piece_bytes.is_none()
             || form.bytes() == u64::MAX
         {
@@ -154,7 +209,8 @@ impl Page {
                 _ => (length, length > needed / MAX_COMPRESSION_RATIO),
             };
             input.check(offset, length)?;
-            page.pieces.extend((offset != 0 && enough).then_some((offset, length)));
+            page.pieces
+                .extend((offset != 0 && enough).then_some((offset, length)));
         }
         if page.piece_count() != count {
             return Err(damaged("some of its strips or tiles are missing"));
@@ -168,8 +224,16 @@ impl Page {
 
     /// Where the samples start, if they lie in order and without gaps.
     pub(super) fn plain_offset(&self) -> Option<u64> {
-        let is_plain = self.codec == Codec::None && !self.tiled && !self.form.is_packed() && !self.reversed_bits;
-        (is_plain && self.pieces.windows(2).all(|pair| pair[0].0 + pair[0].1 == pair[1].0)).then(|| self.pieces[0].0)
+        let is_plain = self.codec == Codec::None
+            && !self.tiled
+            && !self.form.is_packed()
+            && !self.reversed_bits;
+        (is_plain
+            && self
+                .pieces
+                .windows(2)
+                .all(|pair| pair[0].0 + pair[0].1 == pair[1].0))
+        .then(|| self.pieces[0].0)
     }
 
     fn pieces_across(&self) -> u64 {
@@ -177,11 +241,13 @@ impl Page {
     }
 
     pub(super) fn band_count(&self) -> u64 {
-        self.form.rows.div_ceil(self.piece_rows) * self.form.samples / self.form.interleaved_samples()
+        self.form.rows.div_ceil(self.piece_rows) * self.form.samples
+            / self.form.interleaved_samples()
     }
 
     fn band_rows(&self, band: u64) -> u64 {
-        self.piece_rows.min(self.form.rows - band % self.form.rows.div_ceil(self.piece_rows) * self.piece_rows)
+        self.piece_rows
+            .min(self.form.rows - band % self.form.rows.div_ceil(self.piece_rows) * self.piece_rows)
     }
 
     pub(super) fn band_bytes(&self, band: u64) -> u64 {
@@ -189,16 +255,27 @@ impl Page {
     }
 
     fn piece_row_bytes(&self) -> u64 {
-        (u128::from(self.piece_columns * self.form.interleaved_samples()) * u128::from(self.form.bits)).div_ceil(8)
-            as u64
+        (u128::from(self.piece_columns * self.form.interleaved_samples())
+            * u128::from(self.form.bits))
+        .div_ceil(8) as u64
     }
 
     /// Tiles overhang the image, and strips do not.
     fn piece_bytes(&self, band: u64) -> u64 {
-        self.piece_row_bytes() * if self.tiled { self.piece_rows } else { self.band_rows(band) }
+        self.piece_row_bytes()
+            * if self.tiled {
+                self.piece_rows
+            } else {
+                self.band_rows(band)
+            }
     }
 
-    pub(super) fn read_band<R: Read + Seek>(&self, input: &mut Input<R>, band: u64, out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_band<R: Read + Seek>(
+        &self,
+        input: &mut Input<R>,
+        band: u64,
+        out: &mut [u8],
+    ) -> Result<()> {
         let form = &self.form;
         if !self.tiled && !form.is_packed() {
             return self.read_piece(input, band, out);
@@ -206,12 +283,18 @@ impl Page {
         let mut piece = allocate(self.piece_bytes(band))?;
         for across in 0..self.pieces_across() {
             self.read_piece(input, band * self.pieces_across() + across, &mut piece)?;
-            let [start, end] = [across, across + 1]
-                .map(|edge| ((edge * self.piece_columns).min(form.columns) * form.pixel_bytes()) as usize);
+            let [start, end] = [across, across + 1].map(|edge| {
+                ((edge * self.piece_columns).min(form.columns) * form.pixel_bytes()) as usize
+            });
             let rows = out.chunks_mut((form.columns * form.pixel_bytes()) as usize);
             for (row, stored) in rows.zip(piece.chunks(self.piece_row_bytes() as usize)) {
                 if form.is_packed() {
-                    unpack_bits(stored, form.bits as usize, form.dtype.size(), &mut row[start..end]);
+                    unpack_bits(
+                        stored,
+                        form.bits as usize,
+                        form.dtype.size(),
+                        &mut row[start..end],
+                    );
                 } else {
                     row[start..end].copy_from_slice(&stored[..end - start]);
                 }
@@ -220,14 +303,21 @@ impl Page {
         Ok(())
     }
 
-    fn read_piece<R: Read + Seek>(&self, input: &mut Input<R>, piece: u64, out: &mut [u8]) -> Result<()> {
+    fn read_piece<R: Read + Seek>(
+        &self,
+        input: &mut Input<R>,
+        piece: u64,
+        out: &mut [u8],
+    ) -> Result<()> {
         let (offset, length) = self.pieces[piece as usize];
         if self.codec == Codec::None && !self.reversed_bits {
             input.read_at(offset, out)?;
         } else {
             let mut encoded = input.bytes(offset, length)?;
             if self.reversed_bits {
-                encoded.iter_mut().for_each(|byte| *byte = byte.reverse_bits());
+                encoded
+                    .iter_mut()
+                    .for_each(|byte| *byte = byte.reverse_bits());
             }
             self.codec.decode(&encoded, out)?;
         }
@@ -246,7 +336,11 @@ impl Page {
                     accumulate::<1>(row, stride);
                     // The row holds the most significant byte of every sample, then the next, and so on.
                     for (place, bytes) in row.to_vec().rchunks(row.len() / size).enumerate() {
-                        row[place..].iter_mut().step_by(size).zip(bytes).for_each(|(to, from)| *to = *from);
+                        row[place..]
+                            .iter_mut()
+                            .step_by(size)
+                            .zip(bytes)
+                            .for_each(|(to, from)| *to = *from);
                     }
                 }
             }
@@ -266,7 +360,10 @@ fn dtype(sample_format: u64, bits: u64) -> Result<Dtype> {
         (6, _) => ('c', bits / 8),
         _ => ('?', 0),
     };
-    match Dtype::ALL.into_iter().find(|dtype| dtype.kind() == kind && dtype.size() as u64 == bytes) {
+    match Dtype::ALL
+        .into_iter()
+        .find(|dtype| dtype.kind() == kind && dtype.size() as u64 == bytes)
+    {
         Some(dtype) => Ok(dtype),
         None => fail!(
             Unsupported,
@@ -277,8 +374,11 @@ fn dtype(sample_format: u64, bits: u64) -> Result<Dtype> {
 
 /// Turns differences between little-endian samples, `stride` apart, back into samples.
 fn accumulate<const N: usize>(row: &mut [u8], stride: usize) {
-    let widen =
-        |sample: [u8; N]| u64::from_le_bytes(std::array::from_fn(|byte| if byte < N { sample[byte] } else { 0 }));
+    let widen = |sample: [u8; N]| {
+        u64::from_le_bytes(std::array::from_fn(
+            |byte| if byte < N { sample[byte] } else { 0 },
+        ))
+    };
     let samples = row.as_chunks_mut::<N>().0;
     for at in stride..samples.len() {
         let sum = widen(samples[at]).wrapping_add(widen(samples[at - stride]));
@@ -291,15 +391,21 @@ impl Codec {
         let too_short = || damaged("a strip or tile ends early");
         match self {
             Self::None => encoded.read_exact(out).map_err(damaged)?,
-            Self::Deflate => flate2::bufread::ZlibDecoder::new(encoded).read_exact(out).map_err(damaged)?,
-            Self::Zstd => {
-                zstd::Decoder::with_buffer(encoded).and_then(|mut data| data.read_exact(out)).map_err(damaged)?
-            }
+            Self::Deflate => flate2::bufread::ZlibDecoder::new(encoded)
+                .read_exact(out)
+                .map_err(damaged)?,
+            Self::Zstd => zstd::Decoder::with_buffer(encoded)
+                .and_then(|mut data| data.read_exact(out))
+                .map_err(damaged)?,
             Self::Jpeg { tables } if tables.len() < 4 => picture::read_jpeg(encoded, out)?,
             // Both are framed as whole images, so the end of one and the start of the other go.
             Self::Jpeg { tables } => {
                 picture::read_jpeg(
-                    &[&tables[..tables.len() - 2], encoded.get(2..).ok_or_else(too_short)?].concat(),
+                    &[
+                        &tables[..tables.len() - 2],
+                        encoded.get(2..).ok_or_else(too_short)?,
+                    ]
+                    .concat(),
                     out,
                 )?;
             }
@@ -321,9 +427,15 @@ impl Codec {
                         continue;
                     }
                     let count = out.len().min(usize::from(code.unsigned_abs()) + 1);
-                    let source = encoded.split_off(..if code < 0 { 1 } else { count }).ok_or_else(too_short)?;
+                    let source = encoded
+                        .split_off(..if code < 0 { 1 } else { count })
+                        .ok_or_else(too_short)?;
                     let run = out.split_off_mut(..count).ok_or_else(too_short)?;
-                    if code < 0 { run.fill(source[0]) } else { run.copy_from_slice(source) }
+                    if code < 0 {
+                        run.fill(source[0])
+                    } else {
+                        run.copy_from_slice(source)
+                    }
                 }
             }
         }
