@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::sync::Arc;
 
 /// The result of any fallible slicefs call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,10 +13,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: Kind,
     message: String,
+    #[source]
+    cause: Option<Arc<io::Error>>,
 }
 
+/// What went wrong, for a program to act on. Later releases may add kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+#[non_exhaustive]
+pub enum Kind {
+    /// There is no such store, dataset or file.
     NotFound,
     /// The request or a saved file is wrong.
     Invalid,
@@ -25,19 +31,29 @@ pub(crate) enum Kind {
     Unsupported,
     /// Stored bytes do not decode.
     Corrupt,
+    /// A disk or a server failed, or could not be reached.
     Io,
+    /// Permissions or credentials do not allow it.
     Denied,
+    /// A disk or a quota is full.
     NoSpace,
+    /// The store, the dataset or the view cannot be written.
     ReadOnly,
-    /// An object changed between reading and replacing it; the caller tries again.
+    /// Another writer changed an object between reading and replacing it.
     Conflict,
     /// The dataset's metadata changed under an open file.
     Stale,
+    /// Something else is using it.
     Busy,
+    /// A write goes past the end of its file.
     TooLarge,
+    /// The operation has no meaning for this file.
     NotPermitted,
+    /// The name is taken.
     Exists,
+    /// A folder was needed.
     NotDirectory,
+    /// A file was needed.
     IsDirectory,
 }
 
@@ -46,6 +62,7 @@ impl Error {
         Self {
             kind,
             message: printable(&message.to_string()),
+            cause: None,
         }
     }
 
@@ -57,16 +74,24 @@ impl Error {
             PermissionDenied => (Kind::Denied, "; check its owner and mode"),
             _ => (Kind::Io, ""),
         };
-        Self::new(kind, format_args!("{subject}: {cause}{remedy}"))
+        let error = Self::new(kind, format_args!("{subject}: {cause}{remedy}"));
+        Self {
+            cause: Some(Arc::new(cause)),
+            ..error
+        }
     }
 
-    pub(crate) fn kind(&self) -> Kind {
+    /// What went wrong, for a program to act on.
+    pub fn kind(&self) -> Kind {
         self.kind
     }
 
     /// Puts the name of the thing that failed in front of the message.
     pub(crate) fn within(self, subject: impl Display) -> Self {
-        Self::new(self.kind, format_args!("{subject}: {}", self.message))
+        Self {
+            message: printable(&format!("{subject}: {}", self.message)),
+            ..self
+        }
     }
 
     pub(crate) fn with_kind(self, kind: Kind) -> Self {

@@ -46,7 +46,7 @@ mod volume;
 
 #[doc(hidden)]
 pub use cli::main;
-pub use error::{Error, Result};
+pub use error::{Error, Kind as ErrorKind, Result};
 pub use fuse::Mount;
 pub use library::{Dataset, MountOptions, Selection, Store, Voxel};
 pub use ndarray;
