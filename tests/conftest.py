@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import Mount
-from servers import minio, proxy  # noqa: F401
+from support.harness import Mount
+from support.servers import minio, proxy  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import tensorstore as ts
-from proxy import Proxy
 from rows import ROWS, Case, Peer, Row
-from s3_server import S3Server, client_environment
+from support.proxy import Proxy
+from support.s3_server import S3Server, client_environment
 from volumes import Volumes
 
 HERE = Path(__file__).resolve().parent

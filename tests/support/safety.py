@@ -1,0 +1,111 @@
+"""What the tests of mounts, file operations and safety share."""
+
+import errno
+import fcntl
+import itertools
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from support import stores
+from support.harness import random_volume
+
+BOTH_PATHS = pytest.mark.parametrize("flags", [(), ("--buffered",)], ids=["default", "buffered"])
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a tmpfs or act as another user")
+
+
+@contextmanager
+def fails_with(code):
+    with pytest.raises(OSError) as raised:
+        yield
+    assert errno.errorcode[raised.value.errno] == errno.errorcode[code]
+
+
+def name(z):
+    return f"z{z:04}.raw"
+
+
+def patch(file, offset, data):
+    """Writes in place, and closes."""
+    with open(file, "r+b", buffering=0) as opened:
+        assert os.pwrite(opened.fileno(), data, offset) == len(data)
+
+
+def as_bytes(array):
+    """A flat, writable view of the array, as `volume.raw` has it."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def snapshot(folder):
+    """Every name below a folder, with its time of change and its content."""
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+class Scan:
+    """A store of two chunks, with slices 0 to 3 in the first, and the voxels that it should hold."""
+
+    def __init__(self, path, side=64):
+        self.model = random_volume((8, side, side), "uint16")
+        self.path = stores.make_zarr3(path, self.model, (4, side, side))
+        self.chunks = stores.chunk_files(path)
+        self.seeds = itertools.count(1)
+
+    def save(self, mounted, *slices):
+        for z in slices:
+            voxels = random_volume(self.model.shape[1:], "uint16", next(self.seeds))
+            (mounted / name(z)).write_bytes(voxels.tobytes())
+            self.model[z] = voxels
+
+    @contextmanager
+    def locked(self, chunks=2):
+        """Keeps everyone from publishing, as another writer in the middle of the chunks would."""
+        with ExitStack() as stack:
+            for chunk in self.chunks[:chunks]:
+                fcntl.lockf(stack.enter_context(open(f"{chunk}.__lock", "w")), fcntl.LOCK_EX)
+            yield
+
+    def crash_after_saving(self, mounted, *slices):
+        with self.locked():
+            self.save(mounted, *slices)
+            mounted.destroy()
+
+    def check(self):
+        assert_array_equal(stores.read(self.path), self.model)
+
+
+def fill(disk):
+    with fails_with(errno.ENOSPC), open(disk / "ballast", "ab", buffering=0) as ballast:
+        while True:
+            ballast.write(bytes(4096))
+
+
+def in_parallel(*jobs):
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+
+
+def control_socket(pid):
+    own = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.is_socket()}
+    rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
+    (address,) = {"\0" + row[7][1:] for row in rows if f"socket:[{row[6]}]" in own and len(row) > 7}
+    return address
+
+
+def ask_for_status(address, user):
+    with socket.socket(socket.AF_UNIX) as client:
+        os.seteuid(user)
+        try:
+            client.connect(address)
+        finally:
+            os.seteuid(0)
+        with suppress(ConnectionError):
+            client.sendall(b'"status"\n')
+            return client.recv(1 << 16)
+    return b""
