@@ -35,6 +35,7 @@ mod disk;
 mod error;
 mod format;
 mod fuse;
+mod image;
 mod index;
 mod ingest;
 mod library;
@@ -76,6 +77,6 @@ pub mod fuzzing {
     }
 
     pub fn images(data: &[u8]) {
-        crate::view::decode::fuzz(data);
+        crate::image::fuzz(data);
     }
 }

@@ -4,7 +4,6 @@
 //! that change its values, and a tiling that cuts it into the files of a folder.
 
 mod apply;
-pub(crate) mod decode;
 mod dimension;
 mod file;
 #[cfg(any(test, fuzzing))]

@@ -11,9 +11,9 @@ use super::design::describe;
 use super::names::{Pattern, in_sequence};
 use crate::error::{IoContext, Result, error, fail};
 use crate::format::create::Format;
+use crate::image::{Decoder, FileKind, Header};
 use crate::index::{Axis, Dtype, Position, Region, element_count};
 use crate::storage;
-use crate::view::decode::{Decoder, FileKind, Header};
 use crate::volume::fan_out;
 
 type Reader = Decoder<BufReader<File>>;

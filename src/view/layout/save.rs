@@ -4,8 +4,8 @@ use std::io::{Read, Seek, Write};
 
 use super::{Container, Contents, Layout};
 use crate::error::{Error, IoContext, Kind, Result, fail};
+use crate::image::{Decoder, FileKind, Header, allocate};
 use crate::index::Dtype;
-use crate::view::decode::{Decoder, FileKind, Header, allocate};
 
 impl Container {
     fn file_kind(&self) -> Option<FileKind> {

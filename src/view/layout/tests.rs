@@ -2,8 +2,8 @@ use std::io::{self, Cursor, Read, Seek, SeekFrom};
 
 use super::*;
 use crate::error::Kind;
+use crate::image::{self, Decoder, FileKind};
 use crate::index::Scale;
-use crate::view::decode::{self, Decoder, FileKind};
 
 fn image(names: &str, shape: &[u64], dtype: Dtype) -> Image {
     let scale = |name| Scale {
@@ -190,7 +190,7 @@ fn damaged_files_do_not_panic() {
                 damaged[header.start + random(header.len())] =
                     [0, 1, 5, 255, b'9', random(256) as u8][random(6)];
             }
-            decode::fuzz(&damaged);
+            image::fuzz(&damaged);
         }
     }
 }

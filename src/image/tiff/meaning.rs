@@ -9,9 +9,9 @@ use serde::Deserialize;
 use super::directory::{Directory, tag};
 use super::page::Form;
 use crate::error::{Result, fail};
+use crate::image::{Header, Input, damaged};
 use crate::index::{Axis, Dtype, Unit};
 use crate::limits::MAX_RANK;
-use crate::view::decode::{Header, Input, damaged};
 
 /// A resolution that is coarser than this, in micrometres a pixel, is that of a screen or a printer.
 const COARSEST_PLAIN_PIXEL: f64 = 10.0;

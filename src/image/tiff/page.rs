@@ -7,8 +7,8 @@ use weezl::{BitOrder, LzwStatus};
 
 use super::directory::{Directory, tag};
 use crate::error::{Result, fail};
+use crate::image::{Input, MAX_COMPRESSION_RATIO, allocate, damaged, picture, unpack_bits};
 use crate::index::{Dtype, element_count};
-use crate::view::decode::{Input, MAX_COMPRESSION_RATIO, allocate, damaged, picture, unpack_bits};
 
 const MAX_PIECES: u64 = 1 << 24;
 const PHOTOMETRIC_YCBCR: u64 = 6;

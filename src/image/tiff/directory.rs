@@ -3,8 +3,8 @@
 use std::io::{Read, Seek};
 
 use crate::error::Result;
+use crate::image::{Input, damaged};
 use crate::limits::MAX_METADATA_BYTES;
-use crate::view::decode::{Input, damaged};
 
 pub(super) mod tag {
     pub(crate) const SUBFILE_TYPE: u16 = 254;

@@ -39,7 +39,7 @@ impl FileKind {
     }
 
     /// Fails if no file of this kind starts so, however few the bytes are.
-    pub(super) fn check_start(self, start: &[u8]) -> Result<()> {
+    pub(crate) fn check_start(self, start: &[u8]) -> Result<()> {
         let (name, magics): (_, &[&[u8]]) = match self {
             Self::Tiff => ("a TIFF", &[b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"]),
             Self::Png => ("a PNG", &[b"\x89PNG"]),
@@ -78,11 +78,11 @@ pub(crate) struct Header {
     /// The scale along z, which a lone section may state too.
     pub(crate) depth: Option<Scale>,
     /// The samples had fewer bits than their type.
-    pub(super) widened: bool,
+    pub(crate) widened: bool,
     /// ImageJ saved int16 as uint16, with 32768 added.
-    pub(super) shifted: bool,
+    pub(crate) shifted: bool,
     /// The samples are places in a list of the greys that occur, and not the greys themselves.
-    pub(super) indexed: bool,
+    pub(crate) indexed: bool,
 }
 
 impl Header {
@@ -125,7 +125,7 @@ impl Header {
     }
 
     /// The shape of the pages, and that of one plane.
-    pub(super) fn split_shape(&self) -> (&[u64], &[u64]) {
+    pub(crate) fn split_shape(&self) -> (&[u64], &[u64]) {
         self.shape.split_at(self.shape.len() - self.plane_rank)
     }
 
@@ -176,7 +176,7 @@ impl<R: Read + Seek> Decoder<R> {
     }
 
     /// For a look at the header of a file whose voxels may be yet to come.
-    pub(super) fn open_unfinished(kind: FileKind, mut file: R) -> Result<Self> {
+    pub(crate) fn open_unfinished(kind: FileKind, mut file: R) -> Result<Self> {
         let len = file.seek(SeekFrom::End(0)).map_err(unreadable)?;
         let mut input = Input { file, len };
         kind.check_start(&input.bytes(0, len.min(16))?)?;
@@ -240,7 +240,7 @@ impl<R: Read + Seek> Decoder<R> {
     }
 
     /// Where the samples start, if they lie in the file just as they would be decoded.
-    pub(super) fn plain_offset(&self) -> Option<u64> {
+    pub(crate) fn plain_offset(&self) -> Option<u64> {
         match self.body {
             Body::Plain { offset, big_endian } if !big_endian || self.header.dtype.size() == 1 => {
                 Some(offset)
@@ -250,7 +250,7 @@ impl<R: Read + Seek> Decoder<R> {
     }
 
     /// Hands over all samples in order, in pieces of whole samples: small ones where the file allows.
-    pub(super) fn stream(&mut self, take: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+    pub(crate) fn stream(&mut self, take: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         let (planes, plane_bytes) = (self.plane_count(), self.plane_bytes());
         match &self.body {
             Body::Plain { .. } => {
@@ -311,7 +311,7 @@ impl<R: Read + Seek> Input<R> {
     }
 }
 
-pub(super) fn allocate(bytes: u64) -> Result<Vec<u8>> {
+pub(crate) fn allocate(bytes: u64) -> Result<Vec<u8>> {
     if bytes > MAX_CHUNK_BYTES {
         fail!(
             Unsupported,

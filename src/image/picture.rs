@@ -2,8 +2,8 @@
 
 use std::io::{BufReader, Read, Seek};
 
-use image::ImageDecoder;
-use image::codecs::bmp::BmpDecoder;
+use ::image::ImageDecoder;
+use ::image::codecs::bmp::BmpDecoder;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::{ZByteReaderTrait, ZCursor};
 use zune_jpeg::zune_core::colorspace::ColorSpace;
