@@ -143,15 +143,5 @@ fn tune_process() {
     );
     // A write past `ulimit -f` then fails, and does not kill the process. Unlike ignoring, this is not inherited.
     let _ = signal_hook::flag::register(libc::SIGXFSZ, Default::default());
-    // By default glibc maps and unmaps every chunk-sized block, and each one faults in afresh.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes no pointers, and no other thread is running yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
-        libc::mallopt(
-            libc::M_ARENA_MAX,
-            std::thread::available_parallelism().map_or(2, |cores| 2 * cores.get() as i32),
-        );
-    }
+    crate::budget::tune_allocator();
 }

@@ -30,6 +30,8 @@
 //! # }
 //! ```
 
+#[allow(dead_code)]
+mod budget;
 mod cli;
 mod disk;
 mod error;

@@ -14,6 +14,7 @@ use super::cache::Cache;
 use super::spill::Spill;
 use super::sweep::Sweeps;
 use super::workers::{Permits, Workers};
+use crate::budget::Budget;
 use crate::error::Error;
 use crate::format::{Array, Source};
 
@@ -58,6 +59,8 @@ pub(crate) struct Counters {
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) counters: Counters,
+    #[allow(dead_code)]
+    pub(crate) budget: Arc<Budget>,
     pub(super) cache: Cache,
     pub(super) pool: Arc<Pool>,
     pub(super) spill: Arc<Spill>,
@@ -72,7 +75,10 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(settings: Settings) -> Arc<Self> {
+        let budget = Budget::new(settings.cache_bytes);
+        budget.pay_for_indexes();
         Arc::new(Self {
+            budget,
             counters: Counters::default(),
             cache: Cache::new(settings.cache_bytes, settings.disk_bytes),
             pool: Pool::new(settings.cache_bytes),
