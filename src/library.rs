@@ -95,25 +95,25 @@ pub struct MountOptions(Options);
 impl MountOptions {
     /// Allows writing.
     pub fn writable(mut self, writable: bool) -> Self {
-        self.0.writable = writable;
+        self.0.tree.writable = writable;
         self
     }
 
     /// Applies view terms, such as `xz+tif`, to every dataset.
     pub fn view(mut self, terms: impl Into<String>) -> Self {
-        self.0.view = terms.into();
+        self.0.tree.view = terms.into();
         self
     }
 
     /// Bounds the memory for voxels.
     pub fn cache_size(mut self, bytes: u64) -> Self {
-        self.0.settings.cache_bytes = bytes;
+        self.0.tree.settings.cache_bytes = bytes;
         self
     }
 
     /// Keeps the journal and rejected files in this directory.
     pub fn state_dir(mut self, directory: impl Into<PathBuf>) -> Self {
-        self.0.state_dir = Some(directory.into());
+        self.0.tree.state_dir = Some(directory.into());
         self
     }
 }

@@ -14,6 +14,7 @@ mod node;
 mod pages;
 mod rejected;
 mod save;
+mod startup;
 #[cfg(test)]
 mod tests;
 mod writers;
@@ -35,6 +36,7 @@ use io::Handle;
 pub(crate) use io::{Access, HandleId, Opened};
 pub(crate) use node::{Attributes, Ino};
 use node::{Inodes, Node};
+pub(crate) use startup::{Options, Started, start};
 
 pub(crate) struct Tree {
     source: Source,

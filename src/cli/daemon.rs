@@ -17,7 +17,7 @@ use signal_hook::iterator::Signals;
 use super::{logging, output};
 use crate::error::{Error, IoContext, Kind, Result, error};
 use crate::format::Source;
-use crate::fuse::{Mount, Options};
+use crate::fuse::{Mount, Options, check_outside};
 use crate::volume::StateDir;
 
 pub(super) const NAME: &str = "slicefs-daemon";
@@ -52,7 +52,7 @@ impl Plan {
     /// Mounts in this process. Until the mount is serving, whoever asked for it sees its log too.
     pub(super) fn start(&self, source: Source) -> Result<Mount> {
         if let Some(path) = &self.log_file {
-            Mount::check_outside(&self.mountpoint, "--log-file", path)?;
+            check_outside(&self.mountpoint, "--log-file", path)?;
             logging::use_file(path)?;
         }
         Mount::start(source, &self.mountpoint, &self.options).inspect(|_| logging::leave_stderr())
@@ -139,8 +139,8 @@ pub(super) fn run(mountpoint: PathBuf) -> Result<ExitCode> {
     crate::storage::INSTANCE_METADATA.store(plan.instance_metadata, Relaxed);
     if plan.log_file.is_none() {
         // Reading needs no state directory, and writing complains of it by itself.
-        let _ = StateDir::new(plan.options.state_dir.as_deref()).and_then(|state| {
-            Mount::check_outside(&plan.mountpoint, "--state-dir", state.path())?;
+        let _ = StateDir::new(plan.options.tree.state_dir.as_deref()).and_then(|state| {
+            check_outside(&plan.mountpoint, "--state-dir", state.path())?;
             logging::use_usual_file(&state, &plan.mountpoint)
         });
     }

@@ -166,11 +166,14 @@ impl Flags {
                 .map_or(usual.threads, usize::from),
             refresh: flags.refresh.or(spelled.refresh),
         };
-        let options = Options {
+        let tree = crate::tree::Options {
             writable: flags.rw || spelled.rw,
             view: flags.view.or(spelled.view).unwrap_or_default(),
             settings,
             state_dir: flags.state_dir.or(spelled.state_dir),
+        };
+        let options = Options {
+            tree,
             allow_other: flags.allow_other || spelled.allow_other,
             buffered: flags.buffered || spelled.buffered,
             uid: flags.uid.or(spelled.uid),

@@ -1,4 +1,7 @@
 //! Translates FUSE requests into calls on the tree. It decides nothing about voxels.
+//!
+//! Whatever may wait goes through [`Adapter::serve`], so that one slow dataset never stops another.
+//! Requests that only read can also be interrupted.
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -8,14 +11,17 @@ use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
     INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
     ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::Options;
-use super::caching::Habits;
-use super::overflow::Overflow;
+use super::caching::SmallReaders;
+use super::caller::Caller;
+use super::dispatch::Dispatcher;
+use super::errno::errno;
+use super::interrupts::Interrupts;
 use super::replies::Replies;
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Result, error};
 use crate::tree::{Access, Attributes, HandleId, Ino, Opened, Tree};
 use crate::volume::Loans;
 
@@ -23,25 +29,9 @@ use crate::volume::Loans;
 const BLOCK: u32 = 4096;
 /// For an entry that is listed without being looked up. `readdir` skips entries numbered 0.
 const UNKNOWN_INO: INodeNo = INodeNo(0xffff_ffff);
-
-fn errno(error: &Error) -> Errno {
-    log::debug!("{error}");
-    match error.kind() {
-        Kind::NotFound => Errno::ENOENT,
-        Kind::Invalid | Kind::Usage | Kind::Unsupported => Errno::EINVAL,
-        // The store's refusal is not about the caller's rights in the mount.
-        Kind::Corrupt | Kind::Io | Kind::Conflict | Kind::Denied => Errno::EIO,
-        Kind::NoSpace => Errno::ENOSPC,
-        Kind::ReadOnly => Errno::EROFS,
-        Kind::Stale => Errno::ESTALE,
-        Kind::Busy => Errno::EBUSY,
-        Kind::TooLarge => Errno::EFBIG,
-        Kind::NotPermitted => Errno::EPERM,
-        Kind::Exists => Errno::EEXIST,
-        Kind::NotDirectory => Errno::ENOTDIR,
-        Kind::IsDirectory => Errno::EISDIR,
-    }
-}
+/// The kernel reads ahead for all files in one queue of this length. It is long so that the files
+/// of a stalled dataset do not fill it.
+const MOST_IN_BACKGROUND: u16 = 512;
 
 /// `answer!(reply, outcome, |value| ...)` sends the error, or else what the last part says.
 macro_rules! answer {
@@ -61,23 +51,27 @@ fn text(name: &OsStr) -> Result<&str> {
         .ok_or_else(|| error!(NotFound, "{name:?}: names in a mount are UTF-8"))
 }
 
-/// Requests name a thread, and any thread of a process may close what another opened.
-fn process_of(thread: u32) -> u32 {
-    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
-        .unwrap_or(thread)
-}
-
-fn access(thread: u32, flags: i32) -> Access {
+fn access(caller: Caller, flags: i32) -> Access {
     let writes = flags & libc::O_ACCMODE != libc::O_RDONLY;
-    let process = if writes { process_of(thread) } else { 0 };
+    let process = if writes { caller.process() } else { 0 };
     Access {
         writes,
         truncates: writes && flags & libc::O_TRUNC != 0,
         appends: flags & libc::O_APPEND != 0,
         process,
+    }
+}
+
+/// For an entry that is listed without its attributes. Node 0 would say so, but fuser also sends it as
+/// the entry's number. The root's has the same effect: the kernel lists the name and drops the rest.
+fn name_only(is_directory: bool) -> Attributes {
+    Attributes {
+        ino: Ino::ROOT,
+        is_directory,
+        is_writable: false,
+        len: 0,
+        modified: SystemTime::UNIX_EPOCH,
+        valid_for: Duration::ZERO,
     }
 }
 
@@ -89,9 +83,9 @@ fn file_type(is_directory: bool) -> FileType {
     }
 }
 
-/// Most of them wait for decoders or for the storage.
-pub(super) fn request_threads(options: &Options) -> usize {
-    (2 * options.settings.threads).clamp(8, 32)
+/// How many threads read the kernel's requests. Each keeps a buffer as large as its largest write.
+pub(super) fn kernel_threads(options: &Options) -> usize {
+    (2 * options.tree.settings.threads).clamp(8, 16)
 }
 
 #[derive(Clone)]
@@ -102,8 +96,9 @@ pub(super) struct Adapter {
     umask: u16,
     allows_direct_io: bool,
     replies: Arc<Replies>,
-    habits: Arc<Habits>,
-    writes: Arc<Overflow>,
+    small_readers: Arc<SmallReaders>,
+    dispatcher: Arc<Dispatcher>,
+    interrupts: Interrupts,
 }
 
 impl Adapter {
@@ -119,15 +114,29 @@ impl Adapter {
             umask: options.umask.unwrap_or(0o022),
             allows_direct_io: !options.buffered,
             replies: Arc::default(),
-            habits: Arc::new(Habits::new()),
-            writes: Arc::new(Overflow::after(request_threads(options) / 2)),
+            small_readers: Arc::new(SmallReaders::new()),
+            dispatcher: Arc::new(Dispatcher::new(kernel_threads(options))),
+            interrupts: Interrupts::default(),
         }
     }
 
-    /// Serves a request that may wait for room in the journal, for the store or for another writer.
-    fn patiently(&self, serve: impl FnOnce(&Self) + Send + 'static) {
+    /// Serves a request that may wait for a store, for room in the journal or for another writer.
+    fn serve(&self, serve: impl FnOnce(&Self) + Send + 'static) {
         let this = self.clone();
-        self.writes.run(move || serve(&this));
+        self.dispatcher.run(move || serve(&this));
+    }
+
+    fn reply_opened(
+        &self,
+        reply: ReplyOpen,
+        opened: Result<Opened>,
+        caller: Caller,
+        access: Access,
+    ) {
+        answer!(reply, opened, |opened| {
+            let flags = self.open_flags(caller, &opened, access);
+            reply.opened(FileHandle(opened.handle.0), flags);
+        });
     }
 
     fn attr(&self, attributes: &Attributes) -> FileAttr {
@@ -139,8 +148,10 @@ impl Adapter {
             modified,
             ..
         } = attributes;
-        let mode =
-            0o444 | if is_directory { 0o111 } else { 0 } | if is_writable { 0o222 } else { 0 };
+        let mut mode = if is_directory { 0o555 } else { 0o444 };
+        if is_writable {
+            mode |= 0o222;
+        }
         FileAttr {
             ino: INodeNo(ino.0),
             size: len,
@@ -162,11 +173,11 @@ impl Adapter {
         }
     }
 
-    fn open_flags(&self, thread: u32, opened: &Opened, access: Access) -> FopenFlags {
+    fn open_flags(&self, caller: Caller, opened: &Opened, access: Access) -> FopenFlags {
         let mut flags = FopenFlags::empty();
         flags.set(
             FopenFlags::FOPEN_DIRECT_IO,
-            self.allows_direct_io && self.habits.prefers_direct(opened.handle, thread),
+            self.allows_direct_io && self.small_readers.choose_direct(opened.handle, caller),
         );
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, opened.keeps_pages);
         flags.set(FopenFlags::FOPEN_NOFLUSH, !access.writes);
@@ -192,31 +203,53 @@ impl Filesystem for Adapter {
             .add_capabilities(Flags::FUSE_DIRECT_IO_ALLOW_MMAP)
             .is_ok();
         let _ = config.set_max_write(1 << 20);
+        let _ = config.set_max_background(MOST_IN_BACKGROUND);
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        answer!(
-            reply,
-            text(name).and_then(|name| self.tree.lookup(Ino(parent.0), name)),
-            |found| match found {
-                Some(found) => reply.entry(&found.valid_for, &self.attr(&found), Generation(0)),
-                None => reply.error(Errno::ENOENT),
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
+        self.interrupts.interrupt(id)
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (name, reply) = (name.to_owned(), self.interrupts.allow(request, reply));
+        self.serve(move |this| {
+            let outcome = text(&name).and_then(|name| this.tree.lookup(Ino(parent.0), name));
+            match (reply.take(), outcome) {
+                (Some(reply), Ok(Some(found))) => {
+                    reply.entry(&found.valid_for, &this.attr(&found), Generation(0));
+                }
+                (Some(reply), Ok(None)) => reply.error(Errno::ENOENT),
+                (Some(reply), Err(error)) => reply.error(errno(&error)),
+                (None, Ok(Some(found))) => this.tree.forget(found.ino, 1),
+                (None, _) => {}
             }
-        );
+        });
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
         self.tree.forget(Ino(ino.0), lookups);
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
-        let outcome = match handle {
-            Some(_) => self.tree.attributes_for_reading(Ino(ino.0)),
-            None => self.tree.attributes(Ino(ino.0)),
-        };
-        answer!(reply, outcome, |found| reply
-            .attr(&found.valid_for, &self.attr(&found)));
+    fn getattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: Option<FileHandle>,
+        reply: ReplyAttr,
+    ) {
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
+            let outcome = match handle {
+                Some(_) => this.tree.attributes_for_reading(Ino(ino.0)),
+                None => this.tree.attributes(Ino(ino.0)),
+            };
+            if let Some(reply) = reply.take() {
+                answer!(reply, outcome, |found| {
+                    reply.attr(&found.valid_for, &this.attr(&found));
+                });
+            }
+        });
     }
 
     /// Modes, owners and times are accepted and not kept: savers fail if they are refused.
@@ -239,7 +272,7 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        self.patiently(move |this| {
+        self.serve(move |this| {
             let outcome = match size {
                 Some(len) => {
                     this.tree
@@ -284,10 +317,11 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(
-            reply,
-            text(name).and_then(|name| self.tree.unlink(Ino(parent.0), name))
-        );
+        let name = name.to_owned();
+        self.serve(move |this| {
+            let outcome = text(&name).and_then(|name| this.tree.unlink(Ino(parent.0), name));
+            answer!(reply, outcome);
+        });
     }
 
     fn rename(
@@ -306,7 +340,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EINVAL);
         }
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
-        self.patiently(move |this| {
+        self.serve(move |this| {
             let rename = |name| {
                 this.tree
                     .rename(Ino(parent.0), name, Ino(new_parent.0), text(&new_name)?)
@@ -327,13 +361,13 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, thread) = (name.to_owned(), request.pid());
-        self.patiently(move |this| {
-            let access = access(thread, flags);
+        let (name, caller) = (name.to_owned(), Caller::of(request));
+        self.serve(move |this| {
+            let access = access(caller, flags);
             let outcome =
                 text(&name).and_then(|name| this.tree.create(Ino(parent.0), name, access));
             answer!(reply, outcome, |(found, opened)| {
-                let flags = this.open_flags(thread, &opened, access);
+                let flags = this.open_flags(caller, &opened, access);
                 reply.created(
                     &found.valid_for,
                     &this.attr(&found),
@@ -346,25 +380,27 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let (thread, access) = (request.pid(), access(request.pid(), flags.0));
-        let serve = move |this: &Self| {
-            answer!(reply, this.tree.open(Ino(ino.0), access), |opened| {
-                reply.opened(
-                    FileHandle(opened.handle.0),
-                    this.open_flags(thread, &opened, access),
-                );
-            });
-        };
+        let caller = Caller::of(request);
+        let access = access(caller, flags.0);
         if access.writes {
-            self.patiently(serve)
-        } else {
-            serve(self)
+            return self.serve(move |this| {
+                this.reply_opened(reply, this.tree.open(Ino(ino.0), access), caller, access);
+            });
         }
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
+            let opened = this.tree.open(Ino(ino.0), access);
+            if let Some(reply) = reply.take() {
+                this.reply_opened(reply, opened, caller, access);
+            } else if let Ok(opened) = opened {
+                this.tree.release(opened.handle);
+            }
+        });
     }
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -373,15 +409,24 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.habits.note_read(HandleId(handle.0), size);
-        answer!(reply, self.replies.take(size as usize), |mut buffer| {
+        let handle = HandleId(handle.0);
+        self.small_readers.note_read(handle, size);
+        let mut buffer = match self.replies.take(size as usize) {
+            Ok(buffer) => buffer,
+            Err(error) => return reply.error(errno(&error)),
+        };
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
             let (out, mut loans) = (&mut buffer[..size as usize], Loans::default());
-            let outcome = self
+            let outcome = this
                 .tree
-                .read_or_lend(HandleId(handle.0), offset, out, Some(&mut loans));
-            answer!(reply, outcome, |len| reply
-                .data_vectored(&loans.complete(&out[..len])));
-            self.replies.give_back(buffer);
+                .read_or_lend(handle, offset, out, Some(&mut loans));
+            if let Some(reply) = reply.take() {
+                answer!(reply, outcome, |len| {
+                    reply.data_vectored(&loans.complete(&out[..len]));
+                });
+            }
+            this.replies.give_back(buffer);
         });
     }
 
@@ -399,11 +444,9 @@ impl Filesystem for Adapter {
     ) {
         let is_mapped = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
         // With direct I/O, the kernel sends no FSYNC for `O_SYNC` and `O_DSYNC`.
-        let (tree, syncs) = (
-            self.tree.clone(),
-            open_flags.0 & libc::O_DSYNC != 0 && !is_mapped,
-        );
-        self.writes.run_on(bytes, move |bytes| {
+        let syncs = open_flags.0 & libc::O_DSYNC != 0 && !is_mapped;
+        let tree = self.tree.clone();
+        self.dispatcher.run_on(bytes, move |bytes| {
             let mut outcome = tree.write(HandleId(handle.0), offset, bytes, is_mapped);
             if syncs {
                 outcome = outcome.and_then(|()| tree.fsync(HandleId(handle.0)));
@@ -420,11 +463,11 @@ impl Filesystem for Adapter {
         _: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let thread = request.pid();
-        self.patiently(move |this| {
+        let caller = Caller::of(request);
+        self.serve(move |this| {
             answer!(
                 reply,
-                this.tree.flush(HandleId(handle.0), || process_of(thread))
+                this.tree.flush(HandleId(handle.0), || caller.process())
             )
         });
     }
@@ -435,90 +478,102 @@ impl Filesystem for Adapter {
         _: &Request,
         _: INodeNo,
         handle: FileHandle,
-        flags: OpenFlags,
+        _: OpenFlags,
         _: Option<LockOwner>,
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.habits.forget(HandleId(handle.0));
-        let serve = move |this: &Self| {
+        self.small_readers.note_release(HandleId(handle.0));
+        self.serve(move |this| {
             this.tree.release(HandleId(handle.0));
             reply.ok();
-        };
-        if flags.0 & libc::O_ACCMODE == libc::O_RDONLY {
-            serve(self)
-        } else {
-            self.patiently(serve)
-        }
+        });
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.patiently(move |this| answer!(reply, this.tree.fsync(HandleId(handle.0))));
+        self.serve(move |this| answer!(reply, this.tree.fsync(HandleId(handle.0))));
     }
 
-    fn opendir(&self, _: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        answer!(reply, self.tree.open_directory(Ino(ino.0)), |handle| reply
-            .opened(FileHandle(handle.0), FopenFlags::empty()));
+    fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
+            let outcome = this.tree.open_directory(Ino(ino.0));
+            if let Some(reply) = reply.take() {
+                answer!(reply, outcome, |handle| {
+                    reply.opened(FileHandle(handle.0), FopenFlags::empty());
+                });
+            } else if let Ok(handle) = outcome {
+                this.tree.release_directory(handle);
+            }
+        });
     }
 
     fn readdir(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
-        let outcome = self
-            .tree
-            .list(HandleId(handle.0), offset, false, &mut |entry| {
-                reply.add(
-                    UNKNOWN_INO,
-                    entry.next,
-                    file_type(entry.is_directory),
-                    entry.name,
-                )
-            });
-        answer!(reply, outcome);
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
+            let outcome = this
+                .tree
+                .list(HandleId(handle.0), offset, false, &mut |entry| {
+                    let kind = file_type(entry.is_directory);
+                    let is_full =
+                        reply.fill(|reply| reply.add(UNKNOWN_INO, entry.next, kind, entry.name));
+                    is_full.unwrap_or(true)
+                });
+            if let Some(reply) = reply.take() {
+                answer!(reply, outcome);
+            }
+        });
     }
 
     fn readdirplus(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectoryPlus,
+        reply: ReplyDirectoryPlus,
     ) {
-        let outcome = self
-            .tree
-            .list(HandleId(handle.0), offset, true, &mut |entry| {
-                // Node 0 would say "no attributes", but fuser also sends it as the entry's number. The
-                // root's has the same effect: the kernel lists the name and drops the rest.
-                let (ino, is_directory, modified, valid_for) = (
-                    Ino::ROOT,
-                    entry.is_directory,
-                    SystemTime::UNIX_EPOCH,
-                    Duration::ZERO,
-                );
-                let found = entry.attributes.unwrap_or(Attributes {
-                    ino,
-                    is_directory,
-                    is_writable: false,
-                    len: 0,
-                    modified,
-                    valid_for,
+        let reply = self.interrupts.allow(request, reply);
+        self.serve(move |this| {
+            let mut looked_up = Vec::new();
+            let outcome = this
+                .tree
+                .list(HandleId(handle.0), offset, true, &mut |entry| {
+                    let found = entry.attributes.unwrap_or(name_only(entry.is_directory));
+                    let attr = this.attr(&found);
+                    let is_full = reply.fill(|reply| {
+                        let valid_for = &found.valid_for;
+                        reply.add(
+                            attr.ino,
+                            entry.next,
+                            entry.name,
+                            valid_for,
+                            &attr,
+                            Generation(0),
+                        )
+                    });
+                    if is_full == Some(false) && found.ino != Ino::ROOT {
+                        looked_up.push(found.ino);
+                    }
+                    is_full.unwrap_or(true)
                 });
-                reply.add(
-                    INodeNo(found.ino.0),
-                    entry.next,
-                    entry.name,
-                    &found.valid_for,
-                    &self.attr(&found),
-                    Generation(0),
-                )
-            });
-        answer!(reply, outcome);
+            match (reply.take(), outcome) {
+                (Some(reply), Ok(())) => return reply.ok(),
+                (Some(reply), Err(error)) => reply.error(errno(&error)),
+                (None, _) => {}
+            }
+            // The kernel has not seen these entries, and so will never forget them.
+            for ino in looked_up {
+                this.tree.forget(ino, 1);
+            }
+        });
     }
 
     fn releasedir(
@@ -535,7 +590,7 @@ impl Filesystem for Adapter {
 
     /// `sync MOUNTPOINT` arrives as this. A bare `sync` never reaches a FUSE daemon.
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.patiently(|this| answer!(reply, this.tree.sync()));
+        self.serve(|this| answer!(reply, this.tree.sync()));
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

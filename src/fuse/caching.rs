@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use parking_lot::Mutex;
 
+use super::caller::Caller;
 use crate::tree::HandleId;
 
 const SMALL_READ: u32 = 48 << 10;
@@ -17,53 +18,61 @@ const SMALL_READ: u32 = 48 << 10;
 const SMALL_READS_TOLERATED: u32 = 24;
 /// The page cache hides how a program reads, so it is tried without now and then.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+const PROGRAMS_REMEMBERED: NonZero<usize> = NonZero::new(256).unwrap();
 
-pub(super) struct Habits {
-    /// By the program's name.
-    small_readers: Mutex<LruCache<String, Instant>>,
-    /// How many small reads each direct handle has made.
-    watched: Mutex<HashMap<HandleId, (String, u32)>>,
+/// A file that is open for direct I/O.
+struct DirectFile {
+    program: String,
+    small_reads_in_a_row: u32,
 }
 
-impl Habits {
+/// Learns which programs read in small pieces. Lock order: `direct`, then `programs`.
+pub(super) struct SmallReaders {
+    /// When each was last seen doing so, by its name.
+    programs: Mutex<LruCache<String, Instant>>,
+    direct: Mutex<HashMap<HandleId, DirectFile>>,
+}
+
+impl SmallReaders {
     pub(super) fn new() -> Self {
         Self {
-            small_readers: Mutex::new(LruCache::new(NonZero::<usize>::MIN.saturating_add(255))),
-            watched: Mutex::default(),
+            programs: Mutex::new(LruCache::new(PROGRAMS_REMEMBERED)),
+            direct: Mutex::default(),
         }
     }
 
-    pub(super) fn prefers_direct(&self, handle: HandleId, thread: u32) -> bool {
-        let program = std::fs::read_to_string(format!("/proc/{thread}/comm")).unwrap_or_default();
-        let is_direct = self
-            .small_readers
-            .lock()
-            .get(&program)
-            .is_none_or(|seen| seen.elapsed() > REMEMBERED_FOR);
-        if is_direct {
-            self.watched.lock().insert(handle, (program, 0));
+    /// Whether a file that is being opened gets direct I/O.
+    pub(super) fn choose_direct(&self, handle: HandleId, caller: Caller) -> bool {
+        let program = caller.program();
+        let last_seen = self.programs.lock().get(&program).copied();
+        if last_seen.is_some_and(|seen| seen.elapsed() <= REMEMBERED_FOR) {
+            return false;
         }
-        is_direct
+        let file = DirectFile {
+            program,
+            small_reads_in_a_row: 0,
+        };
+        self.direct.lock().insert(handle, file);
+        true
     }
 
     pub(super) fn note_read(&self, handle: HandleId, size: u32) {
-        let mut watched = self.watched.lock();
-        let Some((program, small_reads)) = watched.get_mut(&handle) else {
+        let mut direct = self.direct.lock();
+        let Some(file) = direct.get_mut(&handle) else {
             return;
         };
-        *small_reads = if size < SMALL_READ {
-            small_reads.saturating_add(1)
-        } else {
-            0
-        };
-        if *small_reads == SMALL_READS_TOLERATED {
-            self.small_readers
-                .lock()
-                .put(program.clone(), Instant::now());
+        if size >= SMALL_READ {
+            file.small_reads_in_a_row = 0;
+            return;
+        }
+        file.small_reads_in_a_row = file.small_reads_in_a_row.saturating_add(1);
+        if file.small_reads_in_a_row == SMALL_READS_TOLERATED {
+            let program = file.program.clone();
+            self.programs.lock().put(program, Instant::now());
         }
     }
 
-    pub(super) fn forget(&self, handle: HandleId) {
-        self.watched.lock().remove(&handle);
+    pub(super) fn note_release(&self, handle: HandleId) {
+        self.direct.lock().remove(&handle);
     }
 }

@@ -6,7 +6,6 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +14,7 @@ use rustix::net::sockopt::socket_peercred;
 use serde::{Deserialize, Serialize};
 
 use super::mount::Shared;
-use super::table::{self, Mounted};
+use super::table::Mounted;
 use crate::error::{IoContext, Result, error, fail};
 use crate::tree::Status;
 
@@ -51,20 +50,10 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn start(mountpoint: &Path, shared: Arc<Shared>) -> Result<Self> {
-        let mounted = table::all()?
-            .into_iter()
-            .rfind(|mounted| mounted.path == mountpoint);
-        let mounted = mounted.ok_or_else(|| {
-            error!(
-                NotFound,
-                "{}: it was unmounted at once",
-                mountpoint.display()
-            )
-        })?;
+    pub(super) fn start(mounted: &Mounted, shared: Arc<Shared>) -> Result<Self> {
         let name = format!(
             "{}{:024}",
-            prefix(&mounted),
+            prefix(mounted),
             SystemTime::UNIX_EPOCH
                 .elapsed()
                 .unwrap_or_default()

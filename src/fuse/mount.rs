@@ -1,4 +1,4 @@
-//! The life of a mount: recover, serve, and publish at the end however that comes.
+//! Attaching a tree to the kernel, and closing it at the end however that comes.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use parking_lot::Mutex;
-use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::adapter::{Adapter, request_threads};
+use super::adapter::{Adapter, kernel_threads};
 use super::handover::{self, Notice};
-use super::{Options, control, mappings, preflight, table};
+use super::preflight::{self, check_outside};
+use super::table::{self, Mounted};
+use super::{Options, control, mappings};
 use crate::error::{IoContext, Kind, Result, error, fail};
 use crate::format::Source;
-use crate::tree::Tree;
+use crate::tree::{self, Started, Tree};
 use crate::view::View;
-use crate::volume::{Engine, Held, Settings, StateDir, WriteBack};
+use crate::volume::StateDir;
 
 const TICK: Duration = Duration::from_millis(200);
 const MOST_WAITING_TO_REOPEN: usize = 1024;
@@ -83,10 +84,38 @@ impl Shared {
             .get_or_init(|| Notice::end_with(self.notice.as_ref(), || self.tree.close()))
     }
 
+    fn serve(&self, session: Session<Adapter>) {
+        match session.run() {
+            Ok(()) => *self.is_detached.lock() = true,
+            Err(cause) => log::error!(
+                "{}: the connection to the kernel failed: {cause}",
+                self.path.display()
+            ),
+        }
+        self.stop();
+    }
+
+    /// Lets the tree do its timed work, and passes on the open files whose pages are out of date.
+    fn tick_until_the_end(&self, outdated: &mpsc::SyncSender<PathBuf>) {
+        while self.failures.get().is_none() {
+            let files = self.tree.tick();
+            if !files.is_empty()
+                && let Ok(Some(root)) = self.present_path()
+            {
+                for file in files {
+                    // Nobody receives it on a kernel that is too old.
+                    let _ = outdated.send(root.join(&*file));
+                }
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
     /// Ends the mount even if files are in use.
     fn stop(&self) -> &[String] {
-        self.detach(true)
-            .unwrap_or_else(|error| log::error!("{error}"));
+        if let Err(error) = self.detach(true) {
+            log::error!("{error}");
+        }
         self.finish()
     }
 }
@@ -94,119 +123,46 @@ impl Shared {
 impl Mount {
     /// Returns once the mount is serving.
     pub(crate) fn start(source: Source, mountpoint: &Path, options: &Options) -> Result<Self> {
-        View::check_terms(&options.view)
-            .map_err(|error| error.within("--view").with_kind(Kind::Usage))?;
+        if let Err(error) = View::check_terms(&options.tree.view) {
+            fail!(Usage, "--view: {error}");
+        }
         let address = source.address();
         let path = preflight::check_mountpoint(mountpoint, &address)?;
-        let spill_dir = &options.settings.spill_dir;
-        Self::check_outside(&path, "--spill-dir", spill_dir)?;
-        if *spill_dir != Settings::default().spill_dir {
-            if spill_dir.metadata().is_ok_and(|found| !found.is_dir()) {
-                fail!(
-                    NotDirectory,
-                    "--spill-dir {}: this is a file; give a folder",
-                    spill_dir.display()
-                );
-            }
-            std::fs::create_dir_all(spill_dir)
-                .at(format_args!("--spill-dir {}", spill_dir.display()))?;
+        check_outside(&path, "--spill-dir", &options.tree.settings.spill_dir)?;
+        // If there is none, a writable tree says so when it starts.
+        let mut state = StateDir::new(options.tree.state_dir.as_deref()).ok();
+        if let Some(state) = &state {
+            handover::wait_for_unmounted(state, Some(&address));
         }
-        let engine = Engine::new(options.settings.clone());
-        let state = StateDir::new(options.state_dir.as_deref());
-        state
-            .iter()
-            .for_each(|state| handover::wait_for_unmounted(state, Some(&address)));
-        let mut warnings = Vec::new();
-        let writeback = if options.writable {
-            let state = state?;
-            Self::check_outside(&path, "--state-dir", state.path())?;
-            state.folder("journals")?;
-            if Path::new(&address).is_dir()
-                && rustix::fs::access(&address, Access::WRITE_OK).is_err()
-            {
-                warnings.push(format!("{address}: you may not write to this folder; unless you may to its datasets, saves will stay in the journal"));
-            }
-            Some(WriteBack::new(engine.clone(), state))
-        } else {
-            let abandoned = state
-                .ok()
-                .filter(StateDir::has_abandoned_writes)
-                .map(|state| state.path().display().to_string());
-            warnings.extend(abandoned.map(|state| format!("{state} holds writes that are not published, and that a read-only mount does not show; run `slicefs recover`")));
-            None
-        };
-        let tree = Arc::new(Tree::new(
-            source,
-            engine.clone(),
-            writeback.clone(),
-            &options.view,
-        )?);
-        if let Some(writeback) = &writeback {
-            for reason in writeback.recover(Held::Keep)?.held {
-                engine.report(&error!(
-                    Conflict,
-                    "an earlier write is held back: {reason}; see `slicefs recover`"
-                ));
-            }
+        if !options.tree.writable {
+            state = None;
+        }
+        if let Some(state) = &state {
+            check_outside(&path, "--state-dir", state.path())?;
         }
 
-        let session = Session::new(
-            Adapter::new(tree.clone(), options),
-            &path,
-            &config(&address, options),
-        );
-        let session =
-            session.map_err(|cause| preflight::explain_refusal(&path, options, &cause))?;
-        let notice = writeback
-            .as_ref()
-            .and_then(|writeback| Notice::post(&writeback.state, &path, &address));
-        let mounted = table::all()?
-            .into_iter()
-            .rfind(|mounted| mounted.path == path);
-        let device = mounted
-            .ok_or_else(|| error!(NotFound, "{}: it was unmounted at once", path.display()))?
-            .device;
+        let Started { tree, warnings } = tree::start(source, &options.tree)?;
+        let attached = attach(&tree, &path, &address, options);
+        let (session, mounted) = attached.inspect_err(|_| _ = tree.close())?;
         let shared = Arc::new(Shared {
             tree,
+            notice: state.and_then(|state| Notice::post(&state, &path, &address)),
             path,
-            notice,
-            device,
+            device: mounted.device.clone(),
             is_detached: false.into(),
             failures: OnceLock::new(),
         });
-        let control = control::Server::start(&shared.path, shared.clone())?;
-        writeback.iter().try_for_each(WriteBack::start_publishing)?;
-        let (ticking, serving) = (shared.clone(), shared.clone());
+        let mount = Self {
+            control: control::Server::start(&mounted, shared.clone())?,
+            shared: shared.clone(),
+            warnings,
+        };
         let (outdated, to_reopen) = mpsc::sync_channel(MOST_WAITING_TO_REOPEN);
         spawn("mappings", move || mappings::reopen_all(&to_reopen))?;
-        spawn("tick", move || {
-            while ticking.failures.get().is_none() {
-                let files = ticking.tree.tick();
-                if !files.is_empty()
-                    && let Ok(Some(root)) = ticking.present_path()
-                {
-                    files
-                        .iter()
-                        .for_each(|file| drop(outdated.send(root.join(&**file))));
-                }
-                std::thread::sleep(TICK);
-            }
-        })?;
-        spawn("serve", move || {
-            match session.run() {
-                Ok(()) => *serving.is_detached.lock() = true,
-                Err(cause) => log::error!(
-                    "{}: the connection to the kernel failed: {cause}",
-                    serving.path.display()
-                ),
-            }
-            serving.stop();
-        })?;
-        Ok(Self {
-            shared,
-            control,
-            warnings,
-        })
+        let ticking = shared.clone();
+        spawn("tick", move || ticking.tick_until_the_end(&outdated))?;
+        spawn("serve", move || shared.serve(session))?;
+        Ok(mount)
     }
 
     /// Publishes everything that has been written, and waits for it.
@@ -264,13 +220,32 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         .at("a new thread")
 }
 
+/// Puts the mount into the kernel's table. Requests wait until the session runs.
+fn attach(
+    tree: &Arc<Tree>,
+    path: &Path,
+    address: &str,
+    options: &Options,
+) -> Result<(Session<Adapter>, Mounted)> {
+    let adapter = Adapter::new(tree.clone(), options);
+    let session = Session::new(adapter, path, &config(address, options))
+        .map_err(|cause| preflight::explain_refusal(path, options, &cause))?;
+    match table::all()?
+        .into_iter()
+        .rfind(|mounted| mounted.path == path)
+    {
+        Some(mounted) => Ok((session, mounted)),
+        None => fail!(NotFound, "{}: it was unmounted at once", path.display()),
+    }
+}
+
 fn config(address: &str, options: &Options) -> Config {
     let mut config = Config::default();
     config.mount_options = vec![
         MountOption::FSName(crate::error::printable(address)),
         // As root, fuser passes the subtype on only in this form.
         MountOption::CUSTOM(format!("subtype={}", table::SUBTYPE)),
-        if options.writable {
+        if options.tree.writable {
             MountOption::RW
         } else {
             MountOption::RO
@@ -281,7 +256,7 @@ fn config(address: &str, options: &Options) -> Config {
         config.acl = SessionACL::All;
         config.mount_options.push(MountOption::DefaultPermissions);
     }
-    config.n_threads = Some(request_threads(options));
+    config.n_threads = Some(kernel_threads(options));
     config
 }
 

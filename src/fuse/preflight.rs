@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::{Mount, Options, control, mount, table};
+use super::{Options, control, mount, table};
 use crate::error::{Error, IoContext, Result, error, fail};
 
 /// Returns the mount point's canonical path. A dead slicefs mount on it is cleared away.
@@ -67,25 +67,23 @@ fn unusable(mountpoint: &Path, cause: std::io::Error) -> Error {
     }
 }
 
-impl Mount {
-    /// The daemon would wait on itself if it kept files inside its own mount.
-    pub(crate) fn check_outside(mountpoint: &Path, flag: &str, place: &Path) -> Result<()> {
-        let Ok(mountpoint) = mountpoint.canonicalize() else {
-            return Ok(());
-        };
-        let absolute = std::path::absolute(place).at(place.display())?;
-        let existing = absolute
-            .ancestors()
-            .find_map(|ancestor| ancestor.canonicalize().ok());
-        if existing.is_some_and(|real| real.starts_with(mountpoint)) {
-            fail!(
-                Invalid,
-                "{}: {flag} is inside the mount point; give a place outside it",
-                place.display()
-            );
-        }
-        Ok(())
+/// The daemon would wait on itself if it kept files inside its own mount.
+pub(crate) fn check_outside(mountpoint: &Path, flag: &str, place: &Path) -> Result<()> {
+    let Ok(mountpoint) = mountpoint.canonicalize() else {
+        return Ok(());
+    };
+    let absolute = std::path::absolute(place).at(place.display())?;
+    let existing = absolute
+        .ancestors()
+        .find_map(|ancestor| ancestor.canonicalize().ok());
+    if existing.is_some_and(|real| real.starts_with(mountpoint)) {
+        fail!(
+            Invalid,
+            "{}: {flag} is inside the mount point; give a place outside it",
+            place.display()
+        );
     }
+    Ok(())
 }
 
 /// Explains why the kernel or `fusermount3` would not mount.

@@ -3,29 +3,45 @@
 //! The kernel hands requests to its threads in turn, so a buffer for each thread would always be
 //! cold. These are shared, and the one used last is used next.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
 use crate::error::{IoContext, Result};
 use crate::volume::HUGE_PAGE;
 
+/// More buffers than this are made only while that many reads are under way.
+const MOST_KEPT: usize = 6;
+
 #[derive(Default)]
-pub(super) struct Replies(Mutex<Vec<MmapMut>>);
+pub(super) struct Replies {
+    spare: Mutex<Vec<MmapMut>>,
+    /// How many huge-page buffers have been made.
+    made: AtomicUsize,
+}
 
 impl Replies {
     /// At least `len` bytes, of stale content.
     pub(super) fn take(&self, len: usize) -> Result<MmapMut> {
-        if let Some(spare) = self.0.lock().pop().filter(|spare| spare.len() >= len) {
-            return Ok(spare);
+        if len < HUGE_PAGE {
+            if let Some(spare) = self.spare.lock().pop() {
+                return Ok(spare);
+            }
+            if self.made.fetch_add(1, Relaxed) < MOST_KEPT {
+                let buffer = MmapMut::map_anon(HUGE_PAGE).at("memory for a reply")?;
+                // The kernel pins a huge page faster than the small pages that it stands for.
+                let _ = buffer.advise(Advice::HugePage);
+                return Ok(buffer);
+            }
         }
-        let buffer =
-            MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE)).at("memory for a reply")?;
-        // Only advice. The kernel pins a huge page faster than the small pages that it stands for.
-        let _ = buffer.advise(Advice::HugePage);
-        Ok(buffer)
+        // Only the pages that are written take memory. The odd length marks it as not to be kept.
+        MmapMut::map_anon(len | 1).at("memory for a reply")
     }
 
     pub(super) fn give_back(&self, buffer: MmapMut) {
-        self.0.lock().push(buffer);
+        if buffer.len() == HUGE_PAGE {
+            self.spare.lock().push(buffer);
+        }
     }
 }
