@@ -2,7 +2,10 @@
 
 #[cfg(test)]
 mod conformance;
+mod deadline;
 mod local;
+mod location;
+mod policy;
 mod remote;
 mod zip;
 
@@ -15,8 +18,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, fail};
+pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
-pub(crate) use remote::settings::INSTANCE_METADATA;
+pub(crate) use location::{Access, Creation, Location};
+pub(crate) use policy::{INSTANCE_METADATA, Policy};
+use remote::settings::Settings;
 pub(crate) use remote::transport::briefly;
 pub(crate) use zip::ZipStorage;
 
@@ -46,6 +52,22 @@ pub(crate) enum Part {
     Tail(u64),
 }
 
+impl Part {
+    /// The bytes that this stands for in an object of `len` bytes. The caller names the object in
+    /// the error.
+    pub(crate) fn within(&self, len: u64) -> Result<Range<u64>> {
+        Ok(match self {
+            Part::Whole { at_most } if len > *at_most => fail!(
+                Corrupt,
+                "its {len} bytes are over the limit of {at_most} for such a file"
+            ),
+            Part::Whole { .. } => 0..len,
+            Part::Range(range) => range.start.min(len)..range.end.max(range.start).min(len),
+            Part::Tail(count) => len.saturating_sub(*count)..len,
+        })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Fetched {
     pub(crate) bytes: Bytes,
@@ -60,15 +82,16 @@ pub(crate) struct Entry {
 }
 
 /// Where a new object is written. Seeking past the end and writing leaves a hole of zeros.
-pub(crate) trait Sink: Write + Seek {}
-impl<T: Write + Seek> Sink for T {}
+pub(crate) trait ObjectWriter: Write + Seek {}
+impl<T: Write + Seek> ObjectWriter for T {}
+pub(crate) use ObjectWriter as Sink;
 
 /// A conditional replacement of one object.
 pub(crate) struct Replacement<'a> {
     /// The version to replace; `None` if the object must not exist.
     pub(crate) expected: Option<&'a Version>,
     /// Writes the new content. It is called at most once.
-    pub(crate) write: &'a mut dyn FnMut(&mut dyn Sink) -> Result<()>,
+    pub(crate) write: &'a mut dyn FnMut(&mut dyn ObjectWriter) -> Result<()>,
     /// Called after `write` and before the new content can become visible.
     pub(crate) staged: &'a mut dyn FnMut(Receipt),
     /// With this, the replacement is durable only once that is finished.
@@ -79,6 +102,38 @@ pub(crate) struct Replacement<'a> {
 pub(crate) trait Storage: Send + Sync {
     /// The absolute path or URL of `key`, free of secrets. Opening it again finds the same place.
     fn address(&self, key: &str) -> String;
+
+    /// Where `key` really is, whichever way it was reached. It need not exist.
+    fn location(&self, key: &str) -> Result<Location> {
+        Ok(Location {
+            address: self.address(key),
+            endpoint: None,
+        })
+    }
+
+    /// `None` if nothing is at `key`, or if the storage cannot tell, as buckets cannot.
+    fn creation(&self, _key: &str) -> Result<Option<Creation>> {
+        Ok(None)
+    }
+
+    /// Of the real place of `key`, and then of each folder above that, up to `/`. Empty where the
+    /// storage has no owners.
+    fn access(&self, _key: &str) -> Result<Vec<Access>> {
+        Ok(Vec::new())
+    }
+
+    /// A handle on the same storage whose requests keep to `deadline`; `None` if this storage
+    /// never waits for a server. Callers use `with_deadline`.
+    fn limited(&self, _deadline: &Deadline) -> Option<Arc<dyn Storage>> {
+        None
+    }
+
+    /// The key of the file that the file at `from` names as `target`: an HDF5 link, or the data
+    /// file of a header. Only local files may name an absolute path, and none may name a URL.
+    /// `Denied` if the [`Policy`] confines this process to a source that does not hold the file.
+    fn follow_link(&self, from: &str, target: &str) -> Result<String> {
+        linked_key(from, target, false).map_err(|error| error.within(self.address(from)))
+    }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>>;
 
@@ -124,9 +179,22 @@ pub(crate) trait Storage: Send + Sync {
         None
     }
 
+    /// Why this process cannot write objects under `directory`, if so. Beyond
+    /// [`Self::read_only_reason`], this looks at a local folder's permissions and locks.
+    fn write_refusal(&self, _directory: &str) -> Option<String> {
+        self.read_only_reason().map(str::to_owned)
+    }
+
     /// Whether requests have enough latency that many should be in flight.
     fn is_remote(&self) -> bool {
         false
+    }
+}
+
+impl dyn Storage {
+    /// A handle on this storage whose requests keep to `deadline`, for as long as that exists.
+    pub(crate) fn with_deadline(self: &Arc<Self>, deadline: &Deadline) -> Arc<dyn Storage> {
+        self.limited(deadline).unwrap_or_else(|| self.clone())
     }
 }
 
@@ -139,7 +207,7 @@ impl dyn Storage + '_ {
         bytes: &[u8],
     ) -> Result<Version> {
         use crate::error::IoContext;
-        let write = &mut |sink: &mut dyn Sink| sink.write_all(bytes).at(self.address(key));
+        let write = &mut |sink: &mut dyn ObjectWriter| sink.write_all(bytes).at(self.address(key));
         self.replace(
             key,
             Replacement {
@@ -193,20 +261,46 @@ fn check_key(key: &str) -> Result<()> {
     Ok(())
 }
 
+/// Resolves `target` against the folder of `from`, by its text alone.
+fn linked_key(from: &str, target: &str, may_be_absolute: bool) -> Result<String> {
+    let is_absolute = target.starts_with('/');
+    if target.contains("://") || target.contains('\0') || (is_absolute && !may_be_absolute) {
+        fail!(
+            Denied,
+            "its link to '{target}' leads to another machine; copy the files into one folder"
+        );
+    }
+    let mut names = Vec::new();
+    if !is_absolute {
+        names.extend(from.split('/'));
+        names.pop();
+    }
+    for name in target.split('/') {
+        if name == ".." {
+            if names.pop().is_none() {
+                fail!(Denied, "its link to '{target}' leads outside the storage");
+            }
+        } else if !matches!(name, "" | ".") {
+            names.push(name);
+        }
+    }
+    Ok(names.join("/"))
+}
+
 /// Opens the storage that a path or URL lies in, and gives the key of that place within it.
 ///
 /// The storage is rooted at `/`, the bucket or the host, so that formats can look at the ancestors
 /// of a source. The place need not exist.
 pub(crate) fn open(source: &str) -> Result<(Arc<dyn Storage>, String)> {
+    open_with(source, &Settings::from_environment())
+}
+
+fn open_with(source: &str, settings: &Settings) -> Result<(Arc<dyn Storage>, String)> {
     if let Some((scheme, rest)) = source.split_once("://")
         && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())
         && !scheme.eq_ignore_ascii_case("file")
     {
-        return remote::open(
-            scheme,
-            rest,
-            &remote::settings::Settings::from_environment(),
-        );
+        return remote::open(scheme, rest, settings);
     }
     let path = match url::Url::parse(source) {
         Ok(url) if url.scheme() == "file" => url.to_file_path().map_err(|()| {

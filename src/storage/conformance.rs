@@ -1,9 +1,8 @@
-//! One suite for every storage. The S3 server and the faulty proxy are those of `contrib/bench`.
+//! One suite for every storage. The S3 server and the faulty proxy are those of `tests/support`.
 
 use std::io::{BufRead, BufReader, SeekFrom};
 use std::process::{Child, Command, Stdio};
 
-use super::remote::settings::Settings;
 use super::*;
 use crate::error::{IoContext, Kind, error};
 
@@ -133,7 +132,7 @@ fn replaces(storage: &dyn Storage, key: &str) {
             .kind(),
         Kind::Conflict
     );
-    let write = &mut |sink: &mut dyn Sink| {
+    let write = &mut |sink: &mut dyn ObjectWriter| {
         sink.write_all(b"half")
             .at(key)
             .and(Err(error!(Corrupt, "given up")))
@@ -155,7 +154,7 @@ fn replaces(storage: &dyn Storage, key: &str) {
 
     // Larger than what is staged in memory, with a hole, and written out of order as shards are.
     const HOLE: usize = 9 << 20;
-    let write = &mut |sink: &mut dyn Sink| {
+    let write = &mut |sink: &mut dyn ObjectWriter| {
         sink.seek(SeekFrom::Start(HOLE as u64))
             .and(sink.write_all(b"end"))
             .at(key)?;
@@ -247,7 +246,7 @@ impl Server {
         let mut command = Command::new("python3");
         command
             .arg(format!(
-                "{}/contrib/bench/{script}",
+                "{}/tests/support/{script}",
                 env!("CARGO_MANIFEST_DIR")
             ))
             .args(arguments);

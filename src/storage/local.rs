@@ -22,7 +22,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, check_key};
+use super::{
+    Access, Creation, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
+    check_key,
+};
 use crate::disk::{Step, step, sync_directory, sync_file};
 use crate::error::{Error, IoContext, Result, error, fail};
 
@@ -157,6 +160,46 @@ impl Storage for LocalStorage {
         } else {
             self.root.join(key).display().to_string()
         }
+    }
+
+    fn location(&self, key: &str) -> Result<Location> {
+        Ok(Location {
+            address: format!("/{}", key_of(&self.path(key)?)?),
+            endpoint: None,
+        })
+    }
+
+    fn creation(&self, key: &str) -> Result<Option<Creation>> {
+        let path = self.path(key)?;
+        let Some(metadata) = found(&path, path.metadata())? else {
+            return Ok(None);
+        };
+        let born = metadata.created().ok();
+        let born = born.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Ok(Some(Creation {
+            inode: metadata.ino(),
+            born: born.map(|age| age.as_nanos() as u64),
+        }))
+    }
+
+    fn access(&self, key: &str) -> Result<Vec<Access>> {
+        let path = PathBuf::from(self.location(key)?.address);
+        let mut chain = Vec::new();
+        for place in path.ancestors() {
+            // A key inside a container file has the access of that file.
+            if let Some(metadata) = found(place, place.metadata())? {
+                chain.push(Access {
+                    uid: metadata.uid(),
+                    gid: metadata.gid(),
+                    mode: metadata.mode() & 0o7777,
+                });
+            }
+        }
+        Ok(chain)
+    }
+
+    fn follow_link(&self, from: &str, target: &str) -> Result<String> {
+        super::linked_key(from, target, true).map_err(|error| error.within(self.address(from)))
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
@@ -605,7 +648,10 @@ mod tests {
         synced.lock().0.clear();
         let shared = SharedSync::default();
         for key in ["c/0/2", "c/0/3"] {
-            let (write, staged) = (&mut |_: &mut dyn crate::storage::Sink| Ok(()), &mut drop);
+            let (write, staged) = (
+                &mut |_: &mut dyn crate::storage::ObjectWriter| Ok(()),
+                &mut drop,
+            );
             storage
                 .replace(
                     key,

@@ -20,7 +20,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use reqwest::header::HeaderMap;
 use url::Url;
 
-use super::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, check_key};
+use super::{
+    Deadline, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
+    check_key,
+};
 use crate::error::{Error, Kind, Result, error, fail};
 use bucket::Bucket;
 use settings::Settings;
@@ -34,13 +37,14 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~')
     .remove(b'/');
 
+#[derive(Clone)]
 struct RemoteStorage {
     /// `scheme://bucket` or `scheme://host:port`, free of secrets.
     root: String,
-    service: Service,
+    service: Arc<Service>,
     transport: Transport,
     /// Known from the first upload on.
-    conditions: Mutex<Option<Conditions>>,
+    conditions: Arc<Mutex<Option<Conditions>>>,
 }
 
 enum Service {
@@ -114,9 +118,9 @@ pub(super) fn open(
     Ok((
         Arc::new(RemoteStorage {
             root,
-            service,
+            service: Arc::new(service),
             transport,
-            conditions,
+            conditions: Arc::new(conditions),
         }),
         key,
     ))
@@ -126,7 +130,7 @@ impl RemoteStorage {
     /// Runs the requests of `attempt`, again if they fail in a way that may pass.
     fn request<T>(&self, key: &str, attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T> {
         check_key(key)?;
-        let explain = |failure: Failure| match (&self.service, failure.status.map(u16::from)) {
+        let explain = |failure: Failure| match (&*self.service, failure.status.map(u16::from)) {
             (
                 Service::Bucket(Bucket {
                     read_only_reason: Some(reason),
@@ -145,7 +149,7 @@ impl RemoteStorage {
     }
 
     fn bucket(&self, key: &str, action: &str) -> Result<(&Bucket, Path)> {
-        let Service::Bucket(bucket) = &self.service else {
+        let Service::Bucket(bucket) = &*self.service else {
             fail!(
                 Unsupported,
                 "{}: plain HTTP cannot {action}; use an s3:// or gs:// URL",
@@ -180,12 +184,29 @@ impl RemoteStorage {
 
 impl Storage for RemoteStorage {
     fn address(&self, key: &str) -> String {
-        match self.service {
+        match *self.service {
             Service::Bucket(_) => super::join(&self.root, key),
             Service::Web { .. } => {
                 super::join(&self.root, &utf8_percent_encode(key, ESCAPED).to_string())
             }
         }
+    }
+
+    fn location(&self, key: &str) -> Result<Location> {
+        let endpoint = match &*self.service {
+            Service::Bucket(bucket) => bucket.endpoint.clone(),
+            Service::Web { .. } => None,
+        };
+        Ok(Location {
+            address: self.address(key),
+            endpoint,
+        })
+    }
+
+    fn limited(&self, deadline: &Deadline) -> Option<Arc<dyn Storage>> {
+        let mut handle = self.clone();
+        handle.transport.deadline = deadline.watch();
+        Some(Arc::new(handle))
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
@@ -276,7 +297,7 @@ impl Storage for RemoteStorage {
     }
 
     fn read_only_reason(&self) -> Option<&'static str> {
-        match &self.service {
+        match &*self.service {
             Service::Bucket(bucket) => bucket.read_only_reason,
             Service::Web { .. } => {
                 Some("plain HTTP is read-only; use an s3:// or gs:// URL to write")

@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, join};
+use super::{
+    Access, Creation, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
+    join,
+};
 use crate::error::{Error, Kind, Result, error, fail};
 
 const READ_ONLY: &str = "it is inside a zip file; unzip the store to edit it";
@@ -130,6 +133,18 @@ impl ZipStorage {
 impl Storage for ZipStorage {
     fn address(&self, key: &str) -> String {
         self.outer.address(&join(&self.key, key))
+    }
+
+    fn location(&self, key: &str) -> Result<Location> {
+        self.outer.location(&join(&self.key, key))
+    }
+
+    fn creation(&self, _key: &str) -> Result<Option<Creation>> {
+        self.outer.creation(&self.key)
+    }
+
+    fn access(&self, _key: &str) -> Result<Vec<Access>> {
+        self.outer.access(&self.key)
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {

@@ -20,6 +20,7 @@ pub(super) struct Bucket {
     pub(super) store: Box<dyn Store>,
     /// What keys are appended to.
     pub(super) url: String,
+    pub(super) endpoint: Option<String>,
     pub(super) is_google: bool,
     pub(super) read_only_reason: Option<&'static str>,
     signer: Signer,
@@ -70,7 +71,10 @@ impl Bucket {
         };
         let server = setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
             .or(settings.get("AWS_ENDPOINT"));
-        let server = server
+        let server = settings
+            .fixed_endpoint
+            .as_ref()
+            .map_or(server, Option::as_deref)
             .map(|text| endpoint(text, "AWS_ENDPOINT_URL"))
             .transpose()?;
         if server
@@ -153,6 +157,7 @@ impl Bucket {
         Ok(Self {
             store: Box::new(store),
             url,
+            endpoint: server,
             is_google: false,
             read_only_reason: (anonymous && !unsigned).then_some(
                 "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
@@ -163,9 +168,12 @@ impl Bucket {
 
     pub(super) fn gcs(name: &str, settings: &Settings, transport: &Transport) -> Result<Self> {
         const KEY_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
+        const GOOGLE: &str = "https://storage.googleapis.com";
         let server = settings
-            .get("GOOGLE_BASE_URL")
-            .unwrap_or("https://storage.googleapis.com");
+            .fixed_endpoint
+            .as_ref()
+            .map_or(settings.get("GOOGLE_BASE_URL"), Option::as_deref)
+            .unwrap_or(GOOGLE);
         let server = endpoint(server, "GOOGLE_BASE_URL")?;
         let unsigned = settings.is_on("GOOGLE_SKIP_SIGNATURE");
         let token = settings
@@ -203,6 +211,7 @@ impl Bucket {
         })?;
         Ok(Self {
             url: format!("{server}/{name}"),
+            endpoint: (server != GOOGLE).then_some(server),
             is_google: true,
             read_only_reason: (anonymous && !unsigned)
                 .then_some("no credentials were found; set GOOGLE_APPLICATION_CREDENTIALS"),

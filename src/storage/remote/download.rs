@@ -88,7 +88,7 @@ impl RemoteStorage {
         key: &str,
         range: Option<String>,
     ) -> Result<Option<Response>, Failure> {
-        let (url, is_google) = match &self.service {
+        let (url, is_google) = match &*self.service {
             Service::Bucket(bucket) => (
                 format!("{}/{}", bucket.url, utf8_percent_encode(key, ESCAPED)),
                 bucket.is_google,
@@ -110,7 +110,7 @@ impl RemoteStorage {
             .method(method)
             .uri(url.as_str())
             .body(HttpRequestBody::empty())?;
-        match &self.service {
+        match &*self.service {
             Service::Bucket(bucket) => bucket.sign(&mut request).await?,
             Service::Web { login, .. } => request.headers_mut().extend(login.clone()),
         }
@@ -221,7 +221,7 @@ impl RemoteStorage {
 
     fn stat_of(&self, reply: &Response, len: u64) -> Stat {
         let modified = header(reply, "last-modified");
-        let tag = match &self.service {
+        let tag = match &*self.service {
             Service::Bucket(bucket) => header(
                 reply,
                 if bucket.is_google {

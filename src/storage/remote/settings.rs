@@ -2,19 +2,17 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use url::Url;
 
 use crate::error::{IoContext, Result, error, fail};
-
-/// Whether a bucket may ask the cloud machine for credentials when there are no others.
-pub(crate) static INSTANCE_METADATA: AtomicBool = AtomicBool::new(false);
+use crate::storage::Policy;
 
 pub(in crate::storage) struct Settings {
     variables: HashMap<String, String>,
     pub(super) instance_metadata: bool,
+    pub(super) fixed_endpoint: Option<Option<String>>,
 }
 
 const QUOTES: [char; 2] = ['"', '\''];
@@ -29,7 +27,8 @@ impl Settings {
             .collect();
         Self {
             variables,
-            instance_metadata: INSTANCE_METADATA.load(Ordering::Relaxed),
+            instance_metadata: Policy::current().instance_metadata,
+            fixed_endpoint: None,
         }
     }
 
@@ -37,6 +36,13 @@ impl Settings {
         let text = std::env::vars_os()
             .map(|(name, value)| (name.into_string().ok(), value.into_string().ok()));
         Self::new(text.filter_map(|(name, value)| name.zip(value)))
+    }
+
+    pub(in crate::storage) fn with_endpoint(mut self, endpoint: Option<String>) -> Self {
+        self.variables
+            .insert("AWS_ALLOW_HTTP".into(), "true".into());
+        self.fixed_endpoint = Some(endpoint);
+        self
     }
 
     /// An empty variable counts as unset.

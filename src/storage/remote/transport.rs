@@ -25,6 +25,7 @@ use tokio::runtime::Runtime;
 use super::settings::Settings;
 use crate::error::{Error, IoContext, Kind, Result, error};
 use crate::limits::MAX_METADATA_BYTES;
+use crate::storage::deadline::DeadlineWatch;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
@@ -69,6 +70,7 @@ pub(super) struct Transport {
     pub(super) timeout: Duration,
     /// For how long after its first failure a request is tried again.
     retry_time: Duration,
+    pub(super) deadline: DeadlineWatch,
     /// When and how a brief request last failed, unless the server has answered since.
     outage: Arc<Mutex<Option<(Instant, Failure)>>>,
 }
@@ -114,6 +116,7 @@ impl Transport {
             runtime: RUNTIME.as_ref().map_err(Error::clone)?,
             timeout: settings.seconds("SLICEFS_REQUEST_TIMEOUT", 20.0)?,
             retry_time: settings.seconds("SLICEFS_RETRY_TIME", 20.0)?,
+            deadline: DeadlineWatch::default(),
             outage: Arc::default(),
         })
     }
@@ -133,7 +136,7 @@ impl Transport {
         &self,
         attempt: impl AsyncFnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        if !IS_BRIEF.get() {
+        if !IS_BRIEF.get() && !self.deadline.applies() {
             return self.runtime.block_on(self.repeat(attempt));
         }
         if let Some((_, failure)) = self

@@ -1,0 +1,44 @@
+//! What the command line decides for all storage in the process.
+//!
+//! Storage is opened from many places: by a mount, by recovery, by a format that follows a path.
+//! These choices hold for all of them, so they are set once, before anything is opened.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+pub(crate) static INSTANCE_METADATA: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Policy {
+    /// A bucket may ask the cloud machine for credentials when there are no others.
+    pub(crate) instance_metadata: bool,
+    /// A server's 403 may mean that an object is absent.
+    pub(crate) absent_on_403: bool,
+    /// The path or URL of a source that other users read through this process. No link may lead
+    /// them out of it.
+    pub(crate) confined_to: Option<String>,
+    /// New local files and folders get the owner, group and mode of the folder they are made in.
+    pub(crate) inherit_owner: bool,
+}
+
+static POLICY: RwLock<Policy> = RwLock::new(Policy {
+    instance_metadata: false,
+    absent_on_403: false,
+    confined_to: None,
+    inherit_owner: false,
+});
+
+impl Policy {
+    pub(crate) fn current() -> Self {
+        let mut policy = POLICY.read().clone();
+        policy.instance_metadata |= INSTANCE_METADATA.load(Ordering::Relaxed);
+        policy
+    }
+
+    /// Applies to storage that is opened from now on.
+    pub(crate) fn update(change: impl FnOnce(&mut Self)) {
+        change(&mut POLICY.write());
+    }
+}
