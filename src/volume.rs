@@ -141,6 +141,16 @@ impl Volume {
         *self.changes.lock()
     }
 
+    /// Whether both show the same stored voxels.
+    pub(crate) fn is_same_dataset(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+
+    /// Whether the dataset was last seen with another shape than this volume has.
+    pub(crate) fn has_grown(&self) -> bool {
+        self.metadata.lock().latest.is_none()
+    }
+
     pub(crate) fn check_writable(&self) -> Result<()> {
         match self
             .description()
