@@ -21,12 +21,12 @@ mod units;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Parser;
 use clap::error::ErrorKind;
 
 use crate::error::{Error, Kind, Result, error};
+use crate::storage::Policy;
 
 /// Mounts chunked volumes (Zarr, N5, WKW, precomputed, Hub) as folders of slice files
 #[derive(Parser)]
@@ -37,6 +37,9 @@ struct Cli {
     /// If a bucket has no other credentials, ask the cloud machine's metadata service for them
     #[arg(long, global = true, display_order = 100)]
     instance_metadata: bool,
+    /// Take a server's 403 to mean that a chunk is absent, for buckets that may be read but not listed
+    #[arg(long, global = true, display_order = 101)]
+    absent_on_403: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -58,7 +61,10 @@ enum Command {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
-    crate::storage::INSTANCE_METADATA.store(cli.instance_metadata, Relaxed);
+    Policy::update(|policy| {
+        policy.instance_metadata = cli.instance_metadata;
+        policy.absent_on_403 = cli.absent_on_403;
+    });
     match cli.command {
         Command::Mount(args) => mount::run(args),
         Command::Unmount(args) => control::unmount(args),

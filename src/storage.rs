@@ -21,7 +21,7 @@ use crate::error::{Result, fail};
 pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
-pub(crate) use policy::{INSTANCE_METADATA, Policy};
+pub(crate) use policy::Policy;
 use remote::settings::Settings;
 pub(crate) use remote::transport::briefly;
 pub(crate) use zip::ZipStorage;

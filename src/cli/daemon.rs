@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -18,6 +17,7 @@ use super::{logging, output};
 use crate::error::{Error, IoContext, Kind, Result, error};
 use crate::format::Source;
 use crate::fuse::{Mount, Options, check_outside};
+use crate::storage::Policy;
 use crate::volume::StateDir;
 
 pub(super) const NAME: &str = "slicefs-daemon";
@@ -31,7 +31,7 @@ pub(super) struct Plan {
     pub(super) options: Options,
     pub(super) log_file: Option<PathBuf>,
     pub(super) is_foreground: bool,
-    pub(super) instance_metadata: bool,
+    pub(super) policy: Policy,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +49,12 @@ impl Plan {
         }
     }
 
+    /// Puts the policy in force for this process, and opens the source under it.
+    pub(super) fn open_source(&self) -> Result<Source> {
+        Policy::update(|policy| *policy = self.policy.clone());
+        Source::open(&self.source)
+    }
+
     /// Mounts in this process. Until the mount is serving, whoever asked for it sees its log too.
     pub(super) fn start(&self, source: Source) -> Result<Mount> {
         if let Some(path) = &self.log_file {
@@ -60,7 +66,7 @@ impl Plan {
 
     fn serve(&self, announce: impl FnOnce()) -> Result<ExitCode> {
         // While a server is being waited for, Ctrl-C still ends the process.
-        let source = Source::open(&self.source)?;
+        let source = self.open_source()?;
         // A handler would undo nohup.
         let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
         let mut signals =
@@ -136,7 +142,6 @@ pub(super) fn run(mountpoint: PathBuf) -> Result<ExitCode> {
         .write(true)
         .open("/dev/null")
         .at("/dev/null")?;
-    crate::storage::INSTANCE_METADATA.store(plan.instance_metadata, Relaxed);
     if plan.log_file.is_none() {
         // Reading needs no state directory, and writing complains of it by itself.
         let _ = StateDir::new(plan.options.tree.state_dir.as_deref()).and_then(|state| {

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
@@ -11,7 +10,7 @@ use super::daemon::Plan;
 use super::units::{parse_seconds, parse_size, parse_umask};
 use crate::error::{IoContext, Result, fail};
 use crate::fuse::Options;
-use crate::storage::INSTANCE_METADATA;
+use crate::storage::Policy;
 use crate::volume::Settings;
 
 /// Show each dataset of a store as a folder of slice files
@@ -121,7 +120,12 @@ impl Flags {
                     Usage,
                     "-o remount: a mount cannot be changed; unmount it and mount it again"
                 ),
-                "instance-metadata" if value.is_empty() => INSTANCE_METADATA.store(true, Relaxed),
+                "instance-metadata" if value.is_empty() => {
+                    Policy::update(|policy| policy.instance_metadata = true)
+                }
+                "absent-on-403" if value.is_empty() => {
+                    Policy::update(|policy| policy.absent_on_403 = true)
+                }
                 flag if known.contains(&flag) => {
                     arguments.push(format!("--{flag}{}", value.replace('"', "")))
                 }
@@ -184,14 +188,17 @@ impl Flags {
             flags.log_file.or(spelled.log_file),
             flags.foreground || spelled.foreground,
         );
-        let instance_metadata = INSTANCE_METADATA.load(Relaxed);
+        let mut policy = Policy::current();
+        if options.allow_other {
+            policy.confine_to(&source)?;
+        }
         Ok(Plan {
             source,
             mountpoint,
             options,
             log_file,
             is_foreground,
-            instance_metadata,
+            policy,
         })
     }
 }

@@ -16,7 +16,6 @@ use super::daemon::is_ignored;
 use super::mount::Flags;
 use super::output::complain;
 use crate::error::{IoContext, Result, error};
-use crate::format::Source;
 
 type Signals = SignalsInfo<WithRawSiginfo>;
 
@@ -36,7 +35,7 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let mut plan = args.flags.plan(args.source, PathBuf::new())?;
     // While a server is being waited for, a signal still ends the process.
-    let source = Source::open(&plan.source)?;
+    let source = plan.open_source()?;
     // A handler would undo nohup for the command.
     let passed_on = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
         .into_iter()

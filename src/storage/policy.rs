@@ -3,12 +3,10 @@
 //! Storage is opened from many places: by a mount, by recovery, by a format that follows a path.
 //! These choices hold for all of them, so they are set once, before anything is opened.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
-pub(crate) static INSTANCE_METADATA: AtomicBool = AtomicBool::new(false);
+use crate::error::Result;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Policy {
@@ -16,8 +14,8 @@ pub(crate) struct Policy {
     pub(crate) instance_metadata: bool,
     /// A server's 403 may mean that an object is absent.
     pub(crate) absent_on_403: bool,
-    /// The path or URL of a source that other users read through this process. No link may lead
-    /// them out of it.
+    /// The address of a source that other users read through this process. No link may lead them
+    /// out of it.
     pub(crate) confined_to: Option<String>,
     /// New local files and folders get the owner, group and mode of the folder they are made in.
     pub(crate) inherit_owner: bool,
@@ -32,9 +30,13 @@ static POLICY: RwLock<Policy> = RwLock::new(Policy {
 
 impl Policy {
     pub(crate) fn current() -> Self {
-        let mut policy = POLICY.read().clone();
-        policy.instance_metadata |= INSTANCE_METADATA.load(Ordering::Relaxed);
-        policy
+        POLICY.read().clone()
+    }
+
+    /// Keeps links from leading out of `source`, a path or a URL.
+    pub(crate) fn confine_to(&mut self, source: &str) -> Result<()> {
+        self.confined_to = Some(source.to_owned());
+        Ok(())
     }
 
     /// Applies to storage that is opened from now on.
