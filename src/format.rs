@@ -7,6 +7,8 @@ mod axes;
 pub(crate) mod compression;
 pub(crate) mod create;
 mod description;
+#[allow(dead_code)]
+mod file;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod hub;
@@ -26,6 +28,8 @@ mod zarr;
 
 pub(crate) use array::{Array, ChangedChunks, Located, MetadataEdit, StoredChunks};
 pub(crate) use description::{Description, Pyramid};
+#[allow(unused_imports)]
+pub(crate) use file::SourceFile;
 pub(crate) use source::{Node, Source};
 #[cfg(fuzzing)]
 pub(crate) use zarr::fuzz as fuzz_zarr;
