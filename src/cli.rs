@@ -5,6 +5,7 @@ mod control;
 mod create;
 mod daemon;
 mod demo;
+mod design;
 mod downsample;
 mod import;
 mod info;

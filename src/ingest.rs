@@ -18,6 +18,9 @@ mod stack;
 mod work;
 
 pub(crate) use create::{Create, create};
+pub(crate) use design::{Design, Length};
 pub(crate) use downsample::{Downsample, downsample};
 pub(crate) use import::{Import, import};
+pub(crate) use names::Pattern;
+pub(crate) use reduce::Method;
 pub(crate) use work::{Resources, Share};

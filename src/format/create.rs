@@ -24,7 +24,7 @@ pub(crate) use zarr::layer_key;
 /// Below the root of an image, from the start of an import.
 pub(crate) const IMPORT_RECORD: &str = ".slicefs/import/record.json";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Zarr3,
     Zarr2,
@@ -35,6 +35,21 @@ pub(crate) enum Format {
 }
 
 impl Format {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Zarr3,
+        Self::Zarr2,
+        Self::N5,
+        Self::Wkw,
+        Self::Precomputed,
+        Self::Hub,
+    ];
+
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|format| format.name().eq_ignore_ascii_case(name))
+    }
+
     pub(crate) fn name(self) -> &'static str {
         ["zarr3", "zarr2", "n5", "wkw", "precomputed", "hub"][self as usize]
     }
@@ -204,8 +219,14 @@ struct Level<'a> {
 impl Multiscale {
     pub(crate) fn of(finest: Arc<dyn Array>) -> Result<Self> {
         let description = finest.description();
-        let format = clap::ValueEnum::from_str(description.format, true)
-            .map_err(|cause| error!(Unsupported, "{cause}"))?;
+        let format = Format::from_name(description.format).ok_or_else(|| {
+            error!(
+                Unsupported,
+                "{}: slicefs cannot add to {} data; import it into a store first",
+                finest.address(),
+                description.format
+            )
+        })?;
         let alone = || vec![finest.directory().to_owned()];
         let levels = description
             .pyramid

@@ -1,10 +1,10 @@
 //! An empty multiscale image, or one for each class.
 
-use super::design::{Design, Length, describe, parse_count, parse_name, warn_of_calibration};
+use super::design::{Design, Length, describe, warn_of_calibration};
 use super::destination::Destination;
 use super::images::find_image;
 use super::pending::{preview, publish};
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::Source;
 use crate::format::create::{Documents, Format, NewImage, describe_class_group};
 use crate::index::{Axis, Dtype, Unit, spatial_axes};
@@ -13,52 +13,18 @@ use crate::storage::join;
 /// How far from a whole number of voxels a length may be, through rounding in its decimals.
 const SLACK: f64 = 1e-6;
 
-#[derive(Debug, clap::Args)]
-#[command(group = clap::ArgGroup::new("extent").required(true))]
+/// Each field is the flag of that name, which `slicefs create --help` explains.
+#[derive(Debug)]
 pub(crate) struct Create {
-    /// A path or URL for the new store
-    dest: String,
-    /// The number of voxels along each axis, slowest first
-    #[arg(long, group = "extent", value_name = "Z,Y,X", value_delimiter = ',', value_parser = parse_count)]
-    shape: Vec<u64>,
-    /// The extent in the world, such as 0..2um,4um..8um,0..8um
-    #[arg(long, group = "extent", value_name = "Z0..Z1,Y0..Y1,X0..X1", value_delimiter = ',', value_parser = parse_bounds)]
-    #[arg(requires = "voxel_size", allow_hyphen_values = true)]
-    bounds: Vec<(Length, Length)>,
-    /// Take the shape, axes, calibration and, by default, type of this dataset
-    #[arg(long, group = "extent", value_name = "SOURCE")]
-    like: Option<String>,
-    /// The axes of --shape, such as tzyx [default: the tail of tczyx]
-    #[arg(long, value_name = "LETTERS", conflicts_with_all = ["like", "bounds"])]
-    axes: Option<String>,
-    /// Make DEST/<class>/s0 for each class, as cellmap-data reads it: Zarr 2, float32 by default
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = parse_name, conflicts_with = "layer")]
-    classes: Vec<String>,
-    #[command(flatten)]
-    design: Design,
-    /// Add classes or a --layer to an existing store
-    #[arg(long, conflicts_with = "overwrite")]
-    append: bool,
-    /// Replace the store at DEST
-    #[arg(long)]
-    overwrite: bool,
-}
-
-fn parse_bounds(text: &str) -> Result<(Length, Length)> {
-    let (low, high) = text
-        .split_once("..")
-        .ok_or_else(|| error!(Usage, "write a range such as 1.5um..3um"))?;
-    let (low, high) = (Length::parse(low)?, Length::parse(high)?);
-    Ok((
-        Length {
-            unit: low.unit.or(high.unit),
-            ..low
-        },
-        Length {
-            unit: high.unit.or(low.unit),
-            ..high
-        },
-    ))
+    pub(crate) dest: String,
+    pub(crate) shape: Vec<u64>,
+    pub(crate) bounds: Vec<(Length, Length)>,
+    pub(crate) like: Option<String>,
+    pub(crate) axes: Option<String>,
+    pub(crate) classes: Vec<String>,
+    pub(crate) design: Design,
+    pub(crate) append: bool,
+    pub(crate) overwrite: bool,
 }
 
 /// Returns a line that says what was made.

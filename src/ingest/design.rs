@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::numbers::convert;
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::Description;
 use crate::format::create::{Codec, Format, NewImage};
 use crate::index::{
@@ -12,13 +12,13 @@ use crate::index::{
 
 /// A number, with a unit if one was given.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Length {
-    pub(super) value: f64,
-    pub(super) unit: Option<Unit>,
+pub(crate) struct Length {
+    pub(crate) value: f64,
+    pub(crate) unit: Option<Unit>,
 }
 
 impl Length {
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let number = text.trim().trim_end_matches(char::is_alphabetic);
         let unit = &text.trim()[number.len()..];
         match (number.trim().parse::<f64>(), Unit::parse(unit)) {
@@ -33,74 +33,19 @@ impl Length {
     }
 }
 
-pub(super) fn parse_count(text: &str) -> Result<u64> {
-    let count = text.trim().parse().ok().filter(|count| *count > 0);
-    count.ok_or_else(|| {
-        error!(
-            Usage,
-            "write whole numbers above zero, and a list with commas, as in 32,128,128"
-        )
-    })
-}
-
-fn parse_dtype(name: &str) -> Result<Dtype> {
-    Dtype::from_name(name).ok_or_else(|| {
-        error!(
-            Usage,
-            "choose one of {}",
-            Dtype::ALL.map(Dtype::name).join(", ")
-        )
-    })
-}
-
-/// A name that is one plain directory on every storage.
-pub(super) fn parse_name(name: &str) -> Result<String> {
-    if name.is_empty()
-        || name.starts_with('.')
-        || !name
-            .chars()
-            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
-    {
-        fail!(
-            Usage,
-            "use letters, digits, _, - and . in a name, and no leading dot"
-        );
-    }
-    Ok(name.to_owned())
-}
-
-#[derive(Debug, clap::Args)]
-pub(super) struct Design {
-    /// The store's format [default: zarr3]
-    #[arg(long, ignore_case = true)]
-    pub(super) format: Option<Format>,
-    /// The voxel type, by NumPy's name
-    #[arg(long, value_name = "TYPE", value_parser = parse_dtype)]
-    pub(super) dtype: Option<Dtype>,
-    /// The size of a voxel, such as 40nm,8nm,8nm, or one length for all spatial axes
-    #[arg(long, value_name = "Z,Y,X", value_delimiter = ',', value_parser = Length::parse)]
-    pub(super) voxel_size: Vec<Length>,
-    /// The shape of a chunk [default: up to 1 MiB, about a cube in the world]
-    #[arg(long, value_name = "Z,Y,X", value_delimiter = ',', value_parser = parse_count)]
-    chunks: Vec<u64>,
-    /// The shape of a Zarr 3 shard in voxels [default: 256 MiB, for arrays over 4 GiB without --chunks]
-    #[arg(long, value_name = "Z,Y,X", value_delimiter = ',', value_parser = parse_count)]
-    shards: Vec<u64>,
-    /// The side of a WKW file in voxels [default: 1024, or less if that holds the volume]
-    #[arg(long, value_name = "N")]
-    cube_size: Option<u64>,
-    /// zstd, gzip, zlib, blosc, lz4, bzip2, xz, png, compressed_segmentation or none, as the format allows
-    #[arg(long, value_name = "NAME[:LEVEL]")]
-    codec: Option<String>,
-    /// The value of voxels that were never written; other than 0 only in Zarr
-    #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
-    fill: Option<String>,
-    /// The values are object ids, which must not be averaged
-    #[arg(long)]
-    pub(super) labels: bool,
-    /// The WKW layer [default: color], or a further image in a Zarr or N5 store
-    #[arg(long, value_name = "NAME", value_parser = parse_name)]
-    pub(super) layer: Option<String>,
+/// Each field is the flag of that name, which `slicefs create --help` explains.
+#[derive(Debug)]
+pub(crate) struct Design {
+    pub(crate) format: Option<Format>,
+    pub(crate) dtype: Option<Dtype>,
+    pub(crate) voxel_size: Vec<Length>,
+    pub(crate) chunks: Vec<u64>,
+    pub(crate) shards: Vec<u64>,
+    pub(crate) cube_size: Option<u64>,
+    pub(crate) codec: Option<String>,
+    pub(crate) fill: Option<String>,
+    pub(crate) labels: bool,
+    pub(crate) layer: Option<String>,
 }
 
 /// Where an axis goes in a new image. OME-Zarr wants time, then channels, then space.

@@ -16,19 +16,13 @@ use crate::index::{Axis, Grid, Position, Region, Selection, choose_halving, spat
 use crate::storage::join;
 use crate::volume::{Patch, clear_stale, fan_out, is_stale, mark_coarser_levels};
 
-#[derive(Debug, clap::Args)]
+/// Each field is the flag of that name, which `slicefs downsample --help` explains.
+#[derive(Debug)]
 pub(crate) struct Downsample {
-    /// A multiscale image, or a store or group of several
-    dest: String,
-    /// How voxels are combined [default: mean; mode for labels]
-    #[arg(long, ignore_case = true)]
-    method: Option<Method>,
-    /// Build only this level, from the one below; the finest is 0
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=64))]
-    level: Option<u64>,
-    /// Do only share K of N, counted from 1; the level is finished when all shares are
-    #[arg(long, value_name = "K/N", requires = "level")]
-    part: Option<Share>,
+    pub(crate) dest: String,
+    pub(crate) method: Option<Method>,
+    pub(crate) level: Option<u64>,
+    pub(crate) part: Option<Share>,
 }
 
 /// Calls `report` with a line for each level.

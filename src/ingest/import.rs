@@ -21,63 +21,21 @@ use crate::index::{Axis, Position, Region};
 use crate::storage::join;
 use crate::volume::mark_coarser_levels;
 
-#[derive(Debug, clap::Args)]
+/// Each field is the flag of that name, which `slicefs import --help` explains.
+#[derive(Debug)]
 pub(crate) struct Import {
-    /// A folder of images, several files, or one file of many pages
-    #[arg(required = true)]
-    images: Vec<PathBuf>,
-    /// A path or URL for the store
-    dest: String,
-    /// Take axes from the file names, such as 't{t}_c{c}_z{z}'
-    #[arg(long, value_parser = Pattern::parse)]
-    pattern: Option<Pattern>,
-    /// Fill up smaller sections at the bottom and right
-    #[arg(long)]
-    pad: bool,
-    /// Put the first section at this index, with the fill value before it
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..1 << 48))]
-    start_z: Option<u64>,
-    /// Import only this channel, counted from 0
-    #[arg(long, value_name = "N")]
-    channel: Option<u64>,
-    /// Downsample on the way in, by factors such as 2-2-1; as in webKnossos, x comes first
-    #[arg(long, value_name = "X-Y-Z", value_parser = parse_mag)]
-    target_mag: Option<[u64; 3]>,
-    /// How --target-mag combines voxels [default: mean; mode for labels]
-    #[arg(long, requires = "target_mag", ignore_case = true)]
-    method: Option<Method>,
-    #[command(flatten)]
-    design: Design,
-    /// Add sections to the image at DEST, or with a new --layer, a layer beside the others
-    #[arg(long, conflicts_with = "overwrite")]
-    append: bool,
-    /// Replace the store at DEST
-    #[arg(long)]
-    overwrite: bool,
-    /// Do only share K of N, counted from 1; DEST is finished when all shares are
-    #[arg(long, value_name = "K/N", conflicts_with = "overwrite")]
-    part: Option<Share>,
-}
-
-fn parse_mag(text: &str) -> Result<[u64; 3]> {
-    let factor = |text: &str| {
-        text.parse()
-            .ok()
-            .filter(|factor| (1..=1024).contains(factor))
-    };
-    match text
-        .split('-')
-        .map(factor)
-        .collect::<Option<Vec<u64>>>()
-        .as_deref()
-    {
-        Some(&[factor]) => Ok([factor; 3]),
-        Some(&[x, y, z]) => Ok([x, y, z]),
-        _ => fail!(
-            Usage,
-            "write one factor from 1 to 1024, or three as in 2-2-1"
-        ),
-    }
+    pub(crate) images: Vec<PathBuf>,
+    pub(crate) dest: String,
+    pub(crate) pattern: Option<Pattern>,
+    pub(crate) pad: bool,
+    pub(crate) start_z: Option<u64>,
+    pub(crate) channel: Option<u64>,
+    pub(crate) target_mag: Option<[u64; 3]>,
+    pub(crate) method: Option<Method>,
+    pub(crate) design: Design,
+    pub(crate) append: bool,
+    pub(crate) overwrite: bool,
+    pub(crate) part: Option<Share>,
 }
 
 impl Import {

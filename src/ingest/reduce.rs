@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::numbers::{Number, with_number};
 use crate::index::{Dtype, Position, Region};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Method {
     /// The average; integers round to nearest, halves to even
     Mean,
@@ -22,6 +22,21 @@ pub(crate) enum Method {
 }
 
 impl Method {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Mean,
+        Self::Mode,
+        Self::Median,
+        Self::Nearest,
+        Self::Max,
+        Self::Min,
+    ];
+
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|method| method.name().eq_ignore_ascii_case(name))
+    }
+
     /// The method that was asked for, or else the one that suits the data.
     pub(super) fn choose(
         asked: Option<Self>,
