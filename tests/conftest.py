@@ -49,3 +49,20 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, entries, ids=[label.format(**entry) for entry in entries])
         else:
             metafunc.parametrize(name, [pytest.param(None, marks=pytest.mark.skip(reason="SLICEFS_CORPUS is not set"))])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped_in_ci((yield))
+
+
+def fail_if_skipped_in_ci(report):
+    """CI has everything that the tests need, so a skip there would hide a hole."""
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"a test may not be skipped in CI: {report.longrepr}"
+    return report
