@@ -12,6 +12,7 @@ mod file;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod hub;
+mod identity;
 pub(crate) mod json;
 mod listing;
 mod metadata;
@@ -19,17 +20,21 @@ mod n5;
 mod ome;
 mod packing;
 mod picture;
+mod place;
 mod precomputed;
 mod ranges;
 mod source;
+mod table;
 mod webknossos;
 mod wkw;
 mod zarr;
 
-pub(crate) use array::{Array, ChangedChunks, Located, MetadataEdit, StoredChunks};
+pub(crate) use array::{Array, ChangedChunks, ChunkSink, Located, MetadataEdit, StoredChunks};
 pub(crate) use description::{Description, Pyramid};
 #[allow(unused_imports)]
 pub(crate) use file::SourceFile;
+pub(crate) use identity::{Continuity, Identity, record_creation};
+pub(crate) use place::Place;
 pub(crate) use source::{Node, Source};
 #[cfg(fuzzing)]
 pub(crate) use zarr::fuzz as fuzz_zarr;

@@ -4,6 +4,7 @@
 //! which voxel of a dataset each element of a result is. A [`Placement`] says where the voxels of a
 //! lattice lie in a buffer, so any two buffers can exchange the voxels that they share.
 
+mod channel;
 mod chunking;
 mod dtype;
 mod grid;
@@ -19,6 +20,7 @@ mod tiles;
 mod transfer;
 mod world;
 
+pub(crate) use channel::Channel;
 pub(crate) use chunking::{choose_chunk, choose_halving, choose_shard, spatial_axes};
 pub(crate) use dtype::Dtype;
 pub(crate) use grid::Grid;

@@ -68,8 +68,6 @@ pub(crate) struct Volume {
     has_bands: AtomicBool,
     strips: Option<strips::Strips>,
     recycled: Mutex<recycle::Recycled>,
-    /// A folder that goes missing takes its chunks with it, which does not make them absent.
-    had_folder: bool,
     records: Mutex<HashMap<String, Arc<Records>>>,
     pending: Mutex<pending::Pending>,
     committing: Mutex<()>,
@@ -100,7 +98,7 @@ impl Volume {
             id,
             chunk_bytes: array.description().chunk_bytes(),
             object_grid: array.description().object_grid(),
-            refresh: engine.refresh(array.storage().is_remote()),
+            refresh: engine.refresh(array.is_remote()),
             origin,
             metadata: Mutex::new(Metadata {
                 latest: Some(array.clone()),
@@ -111,11 +109,6 @@ impl Volume {
             has_bands: false.into(),
             strips: strips::Strips::new(&*array, &engine.settings),
             recycled: Mutex::default(),
-            had_folder: !array.storage().is_remote()
-                && array
-                    .storage()
-                    .is_directory(array.directory())
-                    .unwrap_or(true),
             records: Mutex::default(),
             pending: Mutex::default(),
             committing: Mutex::default(),
@@ -152,19 +145,8 @@ impl Volume {
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        match self
-            .description()
-            .read_only_reason
-            .as_deref()
-            .or(self.array.storage().read_only_reason())
-        {
-            Some(reason) => fail!(
-                ReadOnly,
-                "{}: it is read-only: {reason}",
-                self.array.address()
-            ),
-            None => Ok(()),
-        }
+        self.array.sink()?;
+        Ok(())
     }
 
     /// What has been saved under `out_NAME`.
@@ -240,7 +222,7 @@ impl Volume {
     }
 
     fn is_remote(&self) -> bool {
-        self.array.storage().is_remote()
+        self.array.is_remote()
     }
 
     fn item_size(&self) -> usize {
@@ -256,7 +238,7 @@ impl Volume {
     }
 
     fn object_address(&self, object: &[u64]) -> String {
-        self.array.storage().address(&self.array.object_key(object))
+        self.array.object_address(object)
     }
 
     /// The objects that hold voxels of `lattice`, sorted, and how many each holds.

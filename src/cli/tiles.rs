@@ -88,7 +88,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         },
     };
     let mut cells = cells.peekable();
-    let lookups = if folder.array.storage().is_remote() {
+    let lookups = if folder.array.is_remote() {
         REMOTE_LOOKUPS
     } else {
         1

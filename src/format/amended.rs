@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::webknossos::LargestId;
-use super::{Array, ChangedChunks, Description, Located, MetadataEdit, StoredChunks};
+use super::{
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Place, StoredChunks,
+};
 use crate::error::Result;
 use crate::index::Position;
-use crate::storage::{Sink, Storage};
+use crate::storage::{ObjectWriter, Storage, Version};
 
 pub(super) struct Amended {
     pub(super) inner: Arc<dyn Array>,
@@ -40,66 +42,79 @@ impl Array for Amended {
         &self.description
     }
 
-    fn storage(&self) -> &Arc<dyn Storage> {
-        self.inner.storage()
-    }
-
-    fn directory(&self) -> &str {
-        self.inner.directory()
-    }
-
-    fn object_key(&self, object: &[u64]) -> String {
-        self.inner.object_key(object)
-    }
-
-    fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        self.inner.stored_objects()
-    }
-
-    fn decode(&self, chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
-        self.inner.decode(chunk, encoded, voxels)
-    }
-
-    fn encode(&self, chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
-        if let Some(largest_id) = &self.largest_id {
-            largest_id.observe(self.description.dtype, voxels);
-        }
-        self.inner.encode(chunk, voxels)
+    fn place(&self) -> &Place {
+        self.inner.place()
     }
 
     fn object_of(&self, chunk: &[u64]) -> Position {
         self.inner.object_of(chunk)
     }
 
-    fn locate(&self, object: &[u64]) -> Result<Located> {
-        self.inner.locate(object)
+    fn object_address(&self, object: &[u64]) -> String {
+        self.inner.object_address(object)
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        self.inner.version(object)
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
         self.inner.fetch(object, chunks)
     }
 
-    fn assemble(
-        &self,
-        old: &Located,
-        changed: &dyn ChangedChunks,
-        sink: &mut dyn Sink,
-    ) -> Result<()> {
-        self.inner.assemble(old, changed, sink)
+    fn decode(&self, chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
+        self.inner.decode(chunk, encoded, voxels)
     }
 
-    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
-        self.largest_id.as_ref().map_or_else(
-            || self.inner.metadata_edit(),
-            |id| id.edit(&**self.storage()),
-        )
+    fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
+        self.inner.stored_objects()
     }
 
-    fn sample_rank(&self) -> Option<usize> {
-        self.inner.sample_rank()
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        self.inner.as_sink()?;
+        Some(self)
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
         self.inner.sample_shape(sample)
+    }
+}
+
+impl ChunkSink for Amended {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        self.inner.sink()?.locate_in(storage, object)
+    }
+
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        self.inner.as_sink()?.stored_version(fetched)
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        self.inner
+            .as_sink()
+            .is_some_and(ChunkSink::needs_old_chunks)
+    }
+
+    fn encode(&self, chunk: &[u64], voxels: &[u8], old: Option<&Bytes>) -> Result<Bytes> {
+        if let Some(largest_id) = &self.largest_id {
+            largest_id.observe(self.description.dtype, voxels);
+        }
+        self.inner.sink()?.encode(chunk, voxels, old)
+    }
+
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        out: &mut dyn ObjectWriter,
+    ) -> Result<()> {
+        self.inner.sink()?.assemble(old, changed, out)
+    }
+
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        match &self.largest_id {
+            Some(largest_id) => largest_id.edit(&**self.inner.storage()),
+            None => self.inner.sink()?.metadata_edit(),
+        }
     }
 }

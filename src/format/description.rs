@@ -1,12 +1,13 @@
 //! What every format says about a dataset, and the limits that all are held to.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
 use super::json;
 use crate::error::{Error, Kind, Result, fail};
-use crate::index::{Axis, Dtype, Grid, Position, Region, element_count};
+use crate::index::{Axis, Channel, Dtype, Grid, Position, Region, element_count};
 use crate::limits::{MAX_CHUNK_BYTES, MAX_CHUNKS_PER_OBJECT, MAX_FILE_BYTES, MAX_RANK};
 
 /// All lists are slowest axis first, in the order that the mount shows.
@@ -39,6 +40,10 @@ pub(crate) struct Description {
     pub(crate) pyramid: Option<Pyramid>,
     /// The values are object ids, which must not be averaged.
     pub(crate) is_labels: bool,
+    /// One for each index of the axis `c`, or one if there is no such axis. Empty if none is stated.
+    pub(crate) channels: Vec<Channel>,
+    /// For a ragged array, how many leading axes number its samples.
+    pub(crate) sample_rank: Option<usize>,
 }
 
 /// The levels of a multiscale image.
@@ -68,7 +73,27 @@ impl Description {
             data_region: None,
             pyramid: None,
             is_labels: false,
+            channels: Vec::new(),
+            sample_rank: None,
         }
+    }
+
+    /// Adds to the warning.
+    pub(crate) fn warn(&mut self, text: impl Display) {
+        let text = text.to_string();
+        match &mut self.warning {
+            Some(warning) if warning.contains(&text) => {}
+            Some(warning) => *warning = format!("{warning}. Also, {text}"),
+            None => self.warning = Some(text),
+        }
+    }
+
+    /// The object that holds `chunk`, for a format whose objects are boxes of chunks.
+    pub(crate) fn object_of(&self, chunk: &[u64]) -> Position {
+        let factors = self.chunks_per_object.as_deref().unwrap_or_default();
+        debug_assert_eq!(factors.len(), chunk.len());
+        let indexes = chunk.iter().zip(factors);
+        indexes.map(|(index, factor)| index / factor).collect()
     }
 
     /// For a group's document that cannot be read. Trouble that may pass is no reason to show other axes.
@@ -76,11 +101,9 @@ impl Description {
         match error.kind() {
             Kind::Io => return Err(error),
             Kind::Denied => {}
-            _ => {
-                self.warning = Some(format!(
-                    "{error} (no axes or calibration are taken from it)"
-                ))
-            }
+            _ => self.warn(format_args!(
+                "{error} (no axes or calibration are taken from it)"
+            )),
         }
         Ok(())
     }
@@ -94,7 +117,7 @@ impl Description {
     ) -> Option<Vec<f64>> {
         let steps = json::lengths(stated).filter(|steps| count.contains(&steps.len()));
         if steps.is_none() && !stated.is_null() {
-            self.warning = Some(format!(
+            self.warn(format_args!(
                 "the voxel size \"{field}\": {:.100} is not a number above zero for each axis, and is not used; correct it",
                 stated.to_string()
             ));
@@ -119,25 +142,28 @@ impl Description {
     }
 
     /// Differs whenever voxels that were addressed under the old metadata must not be used.
-    /// Journals store it, so its spelling is part of their format.
+    /// Journals of version 1 store it, so its spelling is part of their format.
     pub(crate) fn fingerprint(&self) -> String {
-        let Grid {
-            shape,
-            cell,
-            offset,
-        } = &self.grid;
-        let objects = self.chunks_per_object.as_deref().unwrap_or_default();
-        serde_json::json!([
+        self.spell_layout(Some(self.shape()))
+    }
+
+    /// Like [`Self::fingerprint`], but the same when the dataset has grown.
+    pub(crate) fn layout(&self) -> String {
+        self.spell_layout(None)
+    }
+
+    fn spell_layout(&self, shape: Option<&[u64]>) -> String {
+        let fields = serde_json::json!([
             self.format,
             shape,
-            cell,
-            offset,
-            objects,
+            self.grid.cell,
+            self.grid.offset,
+            self.chunks_per_object.as_deref().unwrap_or_default(),
             self.dtype.name(),
             self.fill,
             self.encoding
-        ])
-        .to_string()
+        ]);
+        fields.to_string()
     }
 
     /// Everything above `format` relies on this having passed.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use super::{Array, ChangedChunks, hub, n5, precomputed, wkw};
+use super::{Array, ChangedChunks, Node, hub, n5, precomputed, wkw};
 use crate::error::{Result, fail};
 use crate::index::{Position, Region};
 use crate::storage::{Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version};
@@ -104,13 +104,17 @@ fn open(format: usize, document: &[u8], object: Option<&[u8]>) -> Option<Arc<dyn
         document,
         object,
     });
-    let array = match format {
+    let node = match format {
         0 => n5::open(&storage, "v/s"),
-        1 => wkw::open(&storage, "v/s", Some(Region::whole(&[5, 6, 7]))),
+        1 => wkw::open(&storage, "v/s", Some(Region::whole(&[5, 6, 7])))
+            .map(|array| array.map(Node::Array)),
         2 => precomputed::open(&storage, "v/s"),
         _ => hub::open(&storage, "v/s"),
     };
-    array.ok()?.filter(|array| {
+    let Ok(Some(Node::Array(array))) = node else {
+        return None;
+    };
+    Some(array).filter(|array| {
         let description = array.description();
         let chunks: u64 = description.chunks_per_object.iter().flatten().product();
         description.chunk_bytes() as u64 * chunks <= 1 << 20
@@ -134,12 +138,12 @@ fn read_first_chunk(array: &dyn Array) -> Result<Vec<u8>> {
 fn object_with_first_chunk(array: &dyn Array, voxels: &[u8]) -> Result<Vec<u8>> {
     let chunk = array.description().grid.cells().nth(0);
     let (old, mut object) = (
-        array.locate(&array.object_of(&chunk))?,
+        array.sink()?.locate(&array.object_of(&chunk))?,
         Cursor::new(Vec::new()),
     );
-    array.assemble(
+    array.sink()?.assemble(
         &old,
-        &(chunk.clone(), array.encode(&chunk, voxels)?),
+        &(chunk.clone(), array.sink()?.encode(&chunk, voxels, None)?),
         &mut object,
     )?;
     Ok(object.into_inner())

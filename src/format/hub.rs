@@ -11,17 +11,29 @@ use bytes::{Buf, Bytes};
 use image::ImageFormat;
 use serde_json::Value;
 
+use super::array::write_single;
 use super::compression::Compression;
+use super::identity::DocumentState;
 use super::metadata::{
     entry_name, field, is_within, optional, pyramid, read_if_ours, resolve, split, unless_denied,
 };
 use super::source::Member;
-use super::{Array, Description, Pyramid, StoredChunks, axes, json, listing, picture};
+use super::table::StoreFormat;
+use super::{
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, Pyramid,
+    StoredChunks, axes, json, listing, picture,
+};
 use crate::error::{Result, error, fail};
 use crate::index::{Dtype, Grid, Placement, Position, Region, Selection};
-use crate::storage::{Part, Storage, join};
+use crate::storage::{ObjectWriter, Storage, Version, join};
 
 const INFO: &str = "info.json";
+
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &[INFO],
+    open,
+    members: Some(members),
+};
 
 enum Codec {
     Bytes(Compression),
@@ -30,8 +42,7 @@ enum Codec {
 }
 
 struct Hub {
-    storage: Arc<dyn Storage>,
-    directory: String,
+    place: Place,
     description: Description,
     codec: Codec,
     big_endian: bool,
@@ -39,21 +50,29 @@ struct Hub {
     extents: Option<Box<Hub>>,
 }
 
-fn read_info(storage: &dyn Storage, key: &str) -> Result<Value> {
-    Ok(read_if_ours(
-        storage,
-        &join(key, INFO),
-        &["\"shape\"", "\"chunk_shape\"", "\"paths\""],
-    )?
-    .unwrap_or_default())
+fn read_info_with_state(
+    storage: &dyn Storage,
+    key: &str,
+) -> Result<Option<(Value, DocumentState)>> {
+    let marks = ["\"shape\"", "\"chunk_shape\"", "\"paths\""];
+    read_if_ours(storage, &join(key, INFO), &marks)
 }
 
-pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
-    let info = read_info(&**storage, key)?;
+/// `Null` if there is none.
+fn read_info(storage: &dyn Storage, key: &str) -> Result<Value> {
+    let info = read_info_with_state(storage, key)?;
+    Ok(info.map(|(info, _)| info).unwrap_or_default())
+}
+
+pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
+    let Some((info, state)) = read_info_with_state(&**storage, key)? else {
+        return Ok(None);
+    };
     if info["chunk_shape"].is_null() {
         return Ok(None);
     }
-    let opened = Hub::new(storage, key, &info).and_then(|array| array.with_extents(&info));
+    let opened = Hub::new(Place::of_folder(storage, key, state), &info)
+        .and_then(|array| array.with_extents(&info));
     let mut array = opened.map_err(|error| error.within(storage.address(&join(key, INFO))))?;
     // Hub has none of these keys, and passes over them; `slicefs create` writes them.
     let group = split(key)
@@ -64,7 +83,7 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<d
     if json::items(&info["axes"]).len() == array.description.axes.len() {
         array.description.axes = axes::named(json::items(&info["axes"]).iter().map(Value::as_str));
     }
-    Ok(Some(Arc::new(array)))
+    Ok(Some(Node::Array(Arc::new(array))))
 }
 
 /// The arrays that a Hub dataset points at.
@@ -131,7 +150,7 @@ fn numbered_levels(storage: &dyn Storage, key: &str, is_declared: bool) -> Optio
 }
 
 impl Hub {
-    fn new(storage: &Arc<dyn Storage>, key: &str, info: &Value) -> Result<Self> {
+    fn new(place: Place, info: &Value) -> Result<Self> {
         let spelt: String = field(info, "dtype")?;
         let (dtype, big_endian) = parse_dtype(&spelt).ok_or_else(|| {
             error!(
@@ -183,8 +202,7 @@ impl Hub {
         };
         description.check_limits()?;
         Ok(Self {
-            storage: storage.clone(),
-            directory: key.to_owned(),
+            place,
             description,
             codec,
             big_endian,
@@ -196,16 +214,16 @@ impl Hub {
         let Some(path) = optional::<String>(info, "darray")? else {
             return Ok(self);
         };
-        let Some(key) =
-            resolve(&self.directory, &path).filter(|key| is_within(key, &self.directory))
+        let Some(key) = resolve(self.place.directory(), &path)
+            .filter(|key| is_within(key, self.place.directory()))
         else {
             fail!(
                 Corrupt,
                 "its table of sample shapes '{path}' lies outside the array; repair the file"
             );
         };
-        let table =
-            read_info(&*self.storage, &key).and_then(|info| Self::new(&self.storage, &key, &info));
+        let table = read_info(&**self.place.storage(), &key)
+            .and_then(|info| Self::new(Place::new(self.place.storage(), &key), &info));
         let table = table.map_err(|error| error.within(join(&path, INFO)))?;
         let shape = self.description.shape();
         let fits = |(row, samples): (&u64, &[u64])| {
@@ -219,8 +237,23 @@ impl Hub {
                 "its table of sample shapes '{path}' does not fit the shape {shape:?}; restore it"
             );
         }
+        self.description.sample_rank = Some(table.description.shape().len() - 1);
         self.extents = Some(Box::new(table));
         Ok(self)
+    }
+
+    fn object_key(&self, object: &[u64]) -> String {
+        let region = self.description.grid.region(object);
+        let ranges: Vec<_> = region
+            .start
+            .iter()
+            .zip(&region.end)
+            .map(|(start, end)| format!("{start}-{end}"))
+            .collect();
+        join(
+            self.place.directory(),
+            &format!("chunks/{}", ranges.join("_")),
+        )
     }
 
     fn image_count(&self) -> Option<usize> {
@@ -243,8 +276,9 @@ impl Hub {
             };
             let mut voxels = vec![0; self.description.chunk_bytes()];
             let decoded = self.decode(&chunk, &encoded, &mut voxels);
-            decoded
-                .map_err(|error| error.within(self.storage.address(&self.object_key(&chunk))))?;
+            decoded.map_err(|error| {
+                error.within(self.place.storage().address(&self.object_key(&chunk)))
+            })?;
             Placement::chunk(grid, &chunk, dtype.size()).copy(&voxels, &target, &mut bytes);
         }
         Ok(bytes
@@ -266,52 +300,49 @@ impl Array for Hub {
         &self.description
     }
 
-    fn storage(&self) -> &Arc<dyn Storage> {
-        &self.storage
+    fn place(&self) -> &Place {
+        &self.place
     }
 
-    fn directory(&self) -> &str {
-        &self.directory
+    fn object_of(&self, chunk: &[u64]) -> Position {
+        self.description.object_of(chunk)
     }
 
-    fn object_key(&self, object: &[u64]) -> String {
-        let region = self.description.grid.region(object);
-        let ranges: Vec<_> = region
-            .start
-            .iter()
-            .zip(&region.end)
-            .map(|(start, end)| format!("{start}-{end}"))
-            .collect();
-        join(&self.directory, &format!("chunks/{}", ranges.join("_")))
+    fn object_address(&self, object: &[u64]) -> String {
+        self.place.storage().address(&self.object_key(object))
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        self.place.storage().version(&self.object_key(object))
     }
 
     fn fetch(&self, object: &[u64], _chunks: &[Position]) -> Result<StoredChunks> {
-        let at_most = (self.description.chunk_bytes() * 4
-            + self.image_count().unwrap_or(0) * 1024
-            + (1 << 20)) as u64;
-        let fetched = self
-            .storage
-            .get(&self.object_key(object), Part::Whole { at_most })?;
-        let (bytes, version) = fetched
-            .map(|fetched| (fetched.bytes, fetched.stat.version))
-            .unzip();
+        let image_headers = self.image_count().unwrap_or(0) * 1024;
+        let at_most = (self.description.chunk_bytes() * 4 + image_headers + (1 << 20)) as u64;
+        let key = self.object_key(object);
+        let mut stored = StoredChunks::single(self.place.storage().as_ref(), &key, at_most)?;
         // To Hub, an empty file is an absent chunk.
-        Ok(StoredChunks {
-            version,
-            chunks: vec![Ok(bytes.filter(|bytes| !bytes.is_empty()))],
-        })
+        if matches!(&stored.chunks[0], Ok(Some(bytes)) if bytes.is_empty()) {
+            stored.chunks[0] = Ok(None);
+        }
+        Ok(stored)
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(self, &join(&self.directory, "chunks"), |name| {
-            let starts = listing::numbers(name).step_by(2);
-            Some(
-                starts
-                    .zip(&self.description.grid.cell)
-                    .map(|(start, len)| start / len)
-                    .collect(),
-            )
-        })
+        listing::objects(
+            self,
+            &join(self.place.directory(), "chunks"),
+            |at| self.object_key(at),
+            |name| {
+                let starts = listing::numbers(name).step_by(2);
+                Some(
+                    starts
+                        .zip(&self.description.grid.cell)
+                        .map(|(start, len)| start / len)
+                        .collect(),
+                )
+            },
+        )
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -346,7 +377,41 @@ impl Array for Hub {
         Ok(())
     }
 
-    fn encode(&self, _chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
+    fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
+        let most = &self.description.shape()[sample.len()..];
+        let Some(table) = &self.extents else {
+            return Ok(most.into());
+        };
+        let shape = table.row(sample)?;
+        if shape.iter().zip(most).any(|(len, most)| len > most) {
+            let address = self.place.storage().address(table.place.directory());
+            fail!(
+                Corrupt,
+                "{address}: sample {sample:?} has the shape {shape:?}, beyond {most:?}; restore this table"
+            );
+        }
+        Ok(shape)
+    }
+
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        Some(self)
+    }
+}
+
+impl ChunkSink for Hub {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        Located::at(storage, self.object_key(object))
+    }
+
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        fetched
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        false
+    }
+
+    fn encode(&self, _chunk: &[u64], voxels: &[u8], _old: Option<&Bytes>) -> Result<Bytes> {
         let Description { grid, dtype, .. } = &self.description;
         let (mut voxels, mut spelt) = (Cow::from(voxels), dtype.name().to_owned());
         if self.big_endian {
@@ -374,25 +439,16 @@ impl Array for Hub {
         Ok(pickle::write(&chunk, self.image_count().is_some()).into())
     }
 
-    fn sample_rank(&self) -> Option<usize> {
-        self.extents
-            .as_ref()
-            .map(|table| table.description.shape().len() - 1)
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        out: &mut dyn ObjectWriter,
+    ) -> Result<()> {
+        write_single(&self.place, old, changed, out)
     }
 
-    fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
-        let most = &self.description.shape()[sample.len()..];
-        let Some(table) = &self.extents else {
-            return Ok(most.into());
-        };
-        let shape = table.row(sample)?;
-        if shape.iter().zip(most).any(|(len, most)| len > most) {
-            let address = self.storage.address(&table.directory);
-            fail!(
-                Corrupt,
-                "{address}: sample {sample:?} has the shape {shape:?}, beyond {most:?}; restore this table"
-            );
-        }
-        Ok(shape)
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        Ok(None)
     }
 }

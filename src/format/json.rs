@@ -2,28 +2,27 @@
 
 use serde_json::Value;
 
+use super::identity::DocumentState;
 use crate::error::{Result, error, fail};
 use crate::index::Position;
 use crate::limits::{MAX_METADATA_BYTES, MAX_METADATA_VALUES};
-use crate::storage::{Part, Storage, Version};
+use crate::storage::{Part, Storage};
 
 pub(crate) fn read(storage: &dyn Storage, key: &str) -> Result<Option<Value>> {
-    Ok(read_versioned(storage, key)?.map(|(document, _)| document))
+    Ok(read_with_state(storage, key)?.map(|(document, _)| document))
 }
 
-/// For a caller that will replace the document.
-pub(crate) fn read_versioned(storage: &dyn Storage, key: &str) -> Result<Option<(Value, Version)>> {
-    let Some(fetched) = storage.get(
-        key,
-        Part::Whole {
-            at_most: MAX_METADATA_BYTES,
-        },
-    )?
-    else {
+/// For a caller that will replace the document, or has to notice when someone else does.
+pub(super) fn read_with_state(
+    storage: &dyn Storage,
+    key: &str,
+) -> Result<Option<(Value, DocumentState)>> {
+    let at_most = MAX_METADATA_BYTES;
+    let Some(fetched) = storage.get(key, Part::Whole { at_most })? else {
         return Ok(None);
     };
     let document = parse(&fetched.bytes).map_err(|error| error.within(storage.address(key)))?;
-    Ok(Some((document, fetched.stat.version)))
+    Ok(Some((document, DocumentState::of(&fetched))))
 }
 
 /// Python's bare `NaN`, `Infinity` and `-Infinity` become strings, which is how Zarr spells them.

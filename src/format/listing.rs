@@ -12,6 +12,7 @@ use crate::storage::join;
 pub(super) fn objects(
     array: &dyn Array,
     directory: &str,
+    object_key: impl Fn(&[u64]) -> String,
     parse: impl Fn(&str) -> Option<Position>,
 ) -> Result<Option<HashSet<Position>>> {
     let Some(cells) = array.description().object_grid().map(|grid| grid.cells()) else {
@@ -29,7 +30,7 @@ pub(super) fn objects(
         );
         let mut below = levels
             .filter_map(|levels| parse(&format!("{path}{}", "/0".repeat(levels))).filter(exists));
-        below.find(|object| is_within(&array.object_key(object), &key))
+        below.find(|object| is_within(&object_key(object), &key))
     };
     let (mut found, mut waiting) = (HashSet::new(), vec![(String::new(), 0)]);
     while let Some((path, depth)) = waiting.pop() {

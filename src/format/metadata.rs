@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::identity::DocumentState;
 use super::{Pyramid, json};
 use crate::error::{Kind, Result, error};
 use crate::index::{Dtype, Scale};
@@ -52,8 +53,8 @@ pub(super) fn read_if_ours(
     storage: &dyn Storage,
     key: &str,
     marks: &[&str],
-) -> Result<Option<Value>> {
-    match json::read(storage, key) {
+) -> Result<Option<(Value, DocumentState)>> {
+    match json::read_with_state(storage, key) {
         Err(error) if matches!(error.kind(), Kind::Corrupt | Kind::Unsupported) => {
             let Ok(Some(start)) = storage.get(key, Part::Range(0..4096)) else {
                 return Ok(None);
@@ -100,11 +101,23 @@ pub(super) fn resolve(directory: &str, path: &str) -> Option<String> {
     (!path.contains("://") && !path.contains('\0')).then(|| names.join("/"))
 }
 
+/// The path from `directory` to `key`, which is empty if they are the same; `None` unless `key`
+/// lies within it.
+pub(super) fn below<'a>(key: &'a str, directory: &str) -> Option<&'a str> {
+    let rest = key.strip_prefix(directory)?;
+    if directory.is_empty() || rest.is_empty() {
+        return Some(rest);
+    }
+    rest.strip_prefix('/')
+}
+
 pub(super) fn is_within(key: &str, directory: &str) -> bool {
-    directory.is_empty()
-        || key
-            .strip_prefix(directory)
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    below(key, directory).is_some()
+}
+
+/// The directory that `key` lies in. The root lies in itself.
+pub(super) fn parent(key: &str) -> &str {
+    key.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
 /// A name from metadata as one visible directory entry.

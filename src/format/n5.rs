@@ -9,18 +9,28 @@ use std::sync::{Arc, OnceLock};
 use bytes::{Buf, Bytes};
 use serde_json::Value;
 
+use super::array::write_single;
 use super::compression::Compression;
 use super::metadata::{field, optional, plain_dtype};
-use super::{Array, Description, json, listing, packing};
+use super::table::StoreFormat;
+use super::{
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, StoredChunks,
+    json, listing, packing,
+};
 use crate::error::{Result, error, fail};
 use crate::index::{Dtype, Grid, Position};
-use crate::storage::{Part, Storage, join};
+use crate::storage::{ObjectWriter, Part, Storage, Version, join};
 
 const ATTRIBUTES: &str = "attributes.json";
 
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &[ATTRIBUTES],
+    open,
+    members: None,
+};
+
 struct N5 {
-    storage: Arc<dyn Storage>,
-    directory: String,
+    place: Place,
     description: Description,
     compression: Compression,
     /// The `blockSize` of the compression, which only `lz4` needs.
@@ -28,18 +38,20 @@ struct N5 {
     writes_java_lz4: OnceLock<bool>,
 }
 
-pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
+pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
     let document = join(key, ATTRIBUTES);
-    let attributes = json::read(&**storage, &document)?.unwrap_or_default();
+    let Some((attributes, state)) = json::read_with_state(&**storage, &document)? else {
+        return Ok(None);
+    };
     if attributes["dataType"].is_null()
         || (attributes["dimensions"].is_null() && attributes["blockSize"].is_null())
     {
         return Ok(None);
     }
-    let mut array = N5::new(storage, key, &attributes)
+    let mut array = N5::new(Place::of_folder(storage, key, state), &attributes)
         .map_err(|error| error.within(storage.address(&document)))?;
     calibration::apply(&**storage, key, &attributes, &mut array.description)?;
-    Ok(Some(Arc::new(array)))
+    Ok(Some(Node::Array(Arc::new(array))))
 }
 
 fn parse_compression(attributes: &Value, dtype: Dtype) -> Result<Compression> {
@@ -88,7 +100,7 @@ fn parse_compression(attributes: &Value, dtype: Dtype) -> Result<Compression> {
 }
 
 impl N5 {
-    fn new(storage: &Arc<dyn Storage>, key: &str, attributes: &Value) -> Result<Self> {
+    fn new(place: Place, attributes: &Value) -> Result<Self> {
         if attributes["isLabelMultiset"] == true {
             fail!(
                 Unsupported,
@@ -110,8 +122,7 @@ impl N5 {
         description.encoding = compression.to_string();
         description.check_limits()?;
         Ok(Self {
-            storage: storage.clone(),
-            directory: key.to_owned(),
+            place,
             description,
             compression,
             lz4_block_size: optional(&attributes["compression"], "blockSize")?.unwrap_or(1 << 16),
@@ -161,7 +172,8 @@ impl N5 {
     /// tells which one is in use; failing that, Java allows no `blockSize` below 64.
     fn writes_java_lz4(&self) -> bool {
         *self.writes_java_lz4.get_or_init(|| {
-            let start = self.start_of_any_block(&self.directory, self.description.shape().len());
+            let start =
+                self.start_of_any_block(self.place.directory(), self.description.shape().len());
             let payload = start
                 .as_ref()
                 .and_then(|start| Some(self.parse_header(start).ok()?.1));
@@ -171,29 +183,22 @@ impl N5 {
 
     fn start_of_any_block(&self, key: &str, depth: usize) -> Option<Bytes> {
         if depth == 0 {
-            return Some(self.storage.get(key, Part::Range(0..256)).ok()??.bytes);
+            return Some(
+                self.place
+                    .storage()
+                    .get(key, Part::Range(0..256))
+                    .ok()??
+                    .bytes,
+            );
         }
         let mut numbered = self
-            .storage
+            .place
+            .storage()
             .list(key)
             .ok()?
             .into_iter()
             .filter(|entry| entry.name.parse::<u64>().is_ok());
         numbered.find_map(|entry| self.start_of_any_block(&join(key, &entry.name), depth - 1))
-    }
-}
-
-impl Array for N5 {
-    fn description(&self) -> &Description {
-        &self.description
-    }
-
-    fn storage(&self) -> &Arc<dyn Storage> {
-        &self.storage
-    }
-
-    fn directory(&self) -> &str {
-        &self.directory
     }
 
     fn object_key(&self, object: &[u64]) -> String {
@@ -203,13 +208,50 @@ impl Array for N5 {
             .map(u64::to_string)
             .collect::<Vec<_>>()
             .join("/");
-        join(&self.directory, if path.is_empty() { "0" } else { &path })
+        join(
+            self.place.directory(),
+            if path.is_empty() { "0" } else { &path },
+        )
+    }
+}
+
+impl Array for N5 {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn place(&self) -> &Place {
+        &self.place
+    }
+
+    fn object_of(&self, chunk: &[u64]) -> Position {
+        self.description.object_of(chunk)
+    }
+
+    fn object_address(&self, object: &[u64]) -> String {
+        self.place.storage().address(&self.object_key(object))
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        self.place.storage().version(&self.object_key(object))
+    }
+
+    fn fetch(&self, object: &[u64], _chunks: &[Position]) -> Result<StoredChunks> {
+        let at_most = self.description.chunk_bytes() as u64 * 4 + (1 << 20);
+        StoredChunks::single(
+            self.place.storage().as_ref(),
+            &self.object_key(object),
+            at_most,
+        )
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(self, &self.directory, |path| {
-            Some(listing::numbers(path).rev().collect())
-        })
+        listing::objects(
+            self,
+            self.place.directory(),
+            |at| self.object_key(at),
+            |path| Some(listing::numbers(path).rev().collect()),
+        )
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -227,7 +269,25 @@ impl Array for N5 {
         })
     }
 
-    fn encode(&self, chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        Some(self)
+    }
+}
+
+impl ChunkSink for N5 {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        Located::at(storage, self.object_key(object))
+    }
+
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        fetched
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        false
+    }
+
+    fn encode(&self, chunk: &[u64], voxels: &[u8], _old: Option<&Bytes>) -> Result<Bytes> {
         let Description { grid, dtype, .. } = &self.description;
         let shape = grid.region(chunk).shape();
         let mut values = packing::clip(&shape, &grid.cell, dtype.size(), voxels);
@@ -249,5 +309,18 @@ impl Array for N5 {
             _ => block.extend(self.compression.compress(&values)?),
         }
         Ok(block.into())
+    }
+
+    fn assemble(
+        &self,
+        old: &Located,
+        changed: &dyn ChangedChunks,
+        out: &mut dyn ObjectWriter,
+    ) -> Result<()> {
+        write_single(&self.place, old, changed, out)
+    }
+
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        Ok(None)
     }
 }

@@ -14,14 +14,18 @@ use serde_json::Value;
 use smallvec::smallvec;
 
 use super::compression::Compression;
+use super::identity::DocumentState;
 use super::metadata::{self, entry_name, field, is_within, optional, plain_dtype, resolve, split};
+use super::source::Member;
+use super::table::StoreFormat;
 use super::{
-    Array, ChangedChunks, Description, Located, StoredChunks, json, listing, packing, picture,
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, StoredChunks,
+    json, listing, packing, picture,
 };
 use crate::error::{IoContext, Result, error, fail};
 use crate::index::{Dtype, Grid, Position, element_count};
 use crate::limits::MAX_CHUNK_BYTES;
-use crate::storage::{Part, Sink, Storage, join};
+use crate::storage::{ObjectWriter, Part, Storage, Version, join};
 use segmentation::Blocks;
 use shard::Sharding;
 
@@ -29,6 +33,12 @@ const INFO: &str = "info";
 
 /// cloud-volume compresses chunk files and says so only in their names. The first that exists counts.
 const SUFFIXES: [&str; 7] = ["", ".gz", ".zstd", ".zst", ".xz", ".bz2", ".br"];
+
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &[INFO],
+    open,
+    members: Some(members),
+};
 
 enum Encoding {
     Raw,
@@ -38,9 +48,8 @@ enum Encoding {
 }
 
 struct Precomputed {
-    storage: Arc<dyn Storage>,
     /// Where the scale is shown, and where its chunks are. They differ if its key is a longer path.
-    directory: String,
+    place: Place,
     chunk_directory: String,
     description: Description,
     encoding: Encoding,
@@ -51,14 +60,14 @@ struct Precomputed {
     new_suffix: OnceLock<&'static str>,
 }
 
-fn read_info(storage: &dyn Storage, key: &str) -> Result<Value> {
+fn read_info(storage: &dyn Storage, key: &str) -> Result<Option<(Value, DocumentState)>> {
     let marks = [
         "\"scales\"",
         "\"data_type\"",
         "\"num_channels\"",
         "neuroglancer",
     ];
-    Ok(metadata::read_if_ours(storage, &join(key, INFO), &marks)?.unwrap_or_default())
+    metadata::read_if_ours(storage, &join(key, INFO), &marks)
 }
 
 fn name_of(scale: &Value) -> Option<String> {
@@ -69,20 +78,26 @@ pub(super) fn resolution(scale: &Value) -> Option<Vec<f64>> {
     json::lengths(&scale["resolution"]).filter(|steps| steps.len() == 3)
 }
 
-/// The names of the scales, if `key` is a volume.
-pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<String>>> {
-    Ok(read_info(storage, key)?["scales"]
-        .as_array()
-        .map(|scales| scales.iter().filter_map(name_of).collect()))
+/// The scales, if `key` is a volume.
+fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Member>>> {
+    let Some((info, _)) = read_info(storage, key)? else {
+        return Ok(None);
+    };
+    let Some(scales) = info["scales"].as_array() else {
+        return Ok(None);
+    };
+    let names = scales.iter().filter_map(name_of);
+    Ok(Some(names.map(|name| Member::under(key, name)).collect()))
 }
 
 /// Opens the scale that the `info` above `key` names.
-pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<dyn Array>>> {
+pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
     let Some((volume, name)) = split(key) else {
         return Ok(None);
     };
-    let info =
-        metadata::unless_denied(read_info(&**storage, volume).map(Some))?.unwrap_or_default();
+    let Some((info, state)) = metadata::unless_denied(read_info(&**storage, volume))? else {
+        return Ok(None);
+    };
     let mut scales: Vec<_> = json::items(&info["scales"]).iter().collect();
     let Some(scale) = scales
         .iter()
@@ -90,7 +105,7 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<d
     else {
         return Ok(None);
     };
-    let opened = Precomputed::new(storage, volume, key, &info, scale);
+    let opened = Precomputed::new(Place::of_folder(storage, key, state), volume, &info, scale);
     let mut array = opened.map_err(|error| {
         error.within(format_args!(
             "{}, scale {name}",
@@ -113,7 +128,7 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Arc<d
         .filter_map(name_of)
         .map(|name| join(volume, &name));
     array.description.pyramid = metadata::pyramid(levels.collect(), key);
-    Ok(Some(Arc::new(array)))
+    Ok(Some(Node::Array(Arc::new(array))))
 }
 
 fn parse_encoding(name: &str, scale: &Value, dtype: Dtype, channels: u64) -> Result<Encoding> {
@@ -162,13 +177,7 @@ fn file_compression(key: &str) -> Result<Compression> {
 }
 
 impl Precomputed {
-    fn new(
-        storage: &Arc<dyn Storage>,
-        volume: &str,
-        key: &str,
-        info: &Value,
-        scale: &Value,
-    ) -> Result<Self> {
+    fn new(place: Place, volume: &str, info: &Value, scale: &Value) -> Result<Self> {
         let dtype = plain_dtype(&field::<String>(info, "data_type")?)?;
         let channels: u64 = field(info, "num_channels")?;
         let chunk_sizes: Vec<[u64; 3]> = field(scale, "chunk_sizes")?;
@@ -259,8 +268,7 @@ impl Precomputed {
             (chunk_sizes.len() > 1).then(|| reason.into())
         };
         Ok(Self {
-            storage: storage.clone(),
-            directory: key.to_owned(),
+            place,
             chunk_directory,
             description,
             encoding,
@@ -280,7 +288,7 @@ impl Precomputed {
     ) -> Result<Option<(String, T)>> {
         let bare = self.object_key(chunk);
         // A remote scale that is known to use the usual names is spared five requests per absent chunk.
-        let count = if self.storage.is_remote() && self.has_usual_suffix.load(Relaxed) {
+        let count = if self.place.storage().is_remote() && self.has_usual_suffix.load(Relaxed) {
             2
         } else {
             SUFFIXES.len()
@@ -304,14 +312,16 @@ impl Precomputed {
         }
         // In a bucket, cloud-volume uses bare names.
         let cells = self.description.grid.cells();
-        let count = if self.storage.is_remote() {
+        let count = if self.place.storage().is_remote() {
             0
         } else {
             cells.count()
         };
         let mut suffix = "";
         for number in (0..count).step_by((count / SAMPLE) as usize | 1) {
-            if let Some((key, _)) = self.find(&cells.nth(number), |key| self.storage.stat(key))? {
+            if let Some((key, _)) =
+                self.find(&cells.nth(number), |key| self.place.storage().stat(key))?
+            {
                 suffix = SUFFIXES[1..SUFFIXES.len() - 1]
                     .iter()
                     .find(|suffix| key.ends_with(**suffix))
@@ -327,27 +337,6 @@ impl Precomputed {
             .as_ref()
             .map(|sharding| &sharding.data_compression)
             .filter(|it| **it != Compression::None)
-    }
-}
-
-impl Array for Precomputed {
-    fn description(&self) -> &Description {
-        &self.description
-    }
-
-    fn storage(&self) -> &Arc<dyn Storage> {
-        &self.storage
-    }
-
-    fn directory(&self) -> &str {
-        &self.directory
-    }
-
-    fn object_of(&self, chunk: &[u64]) -> Position {
-        self.sharding.as_ref().map_or_else(
-            || chunk.into(),
-            |sharding| smallvec![sharding.place(chunk).0],
-        )
     }
 
     fn object_key(&self, object: &[u64]) -> String {
@@ -369,34 +358,45 @@ impl Array for Precomputed {
                 });
         join(&self.chunk_directory, &ranges.collect::<Vec<_>>().join("_"))
     }
+}
 
-    fn locate(&self, object: &[u64]) -> Result<Located> {
-        let key = self.object_key(object);
+impl Array for Precomputed {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn place(&self) -> &Place {
+        &self.place
+    }
+
+    fn object_of(&self, chunk: &[u64]) -> Position {
+        self.sharding.as_ref().map_or_else(
+            || chunk.into(),
+            |sharding| smallvec![sharding.place(chunk).0],
+        )
+    }
+
+    fn object_address(&self, object: &[u64]) -> String {
+        self.place.storage().address(&self.object_key(object))
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        let storage = self.place.storage();
         if self.sharding.is_some() {
-            return Ok(Located {
-                version: self.storage.version(&key)?,
-                key,
-            });
+            return storage.version(&self.object_key(object));
         }
-        Ok(match self.find(object, |key| self.storage.version(key))? {
-            Some((key, version)) => Located {
-                key,
-                version: Some(version),
-            },
-            None => Located {
-                key: key + self.new_suffix()?,
-                version: None,
-            },
-        })
+        let found = self.find(object, |key| storage.version(key))?;
+        Ok(found.map(|(_, version)| version))
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
         if let Some(sharding) = &self.sharding {
-            return sharding.fetch(&*self.storage, &self.object_key(object), chunks);
+            return sharding.fetch(&**self.place.storage(), &self.object_key(object), chunks);
         }
         let at_most = self.most_chunk_bytes;
-        let Some((key, fetched)) =
-            self.find(object, |key| self.storage.get(key, Part::Whole { at_most }))?
+        let Some((key, fetched)) = self.find(object, |key| {
+            self.place.storage().get(key, Part::Whole { at_most })
+        })?
         else {
             return Ok(StoredChunks {
                 version: None,
@@ -422,7 +422,7 @@ impl Array for Precomputed {
             });
         let chunk = chunk
             .map(Some)
-            .map_err(|error| error.within(self.storage.address(&key)));
+            .map_err(|error| error.within(self.place.storage().address(&key)));
         Ok(StoredChunks {
             version: Some(fetched.stat.version),
             chunks: vec![chunk],
@@ -431,16 +431,22 @@ impl Array for Precomputed {
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
         let Description { grid, axes, .. } = &self.description;
-        listing::objects(self, &self.chunk_directory, |name| {
-            let mut object: Position = axes.iter().map(|_| 0).collect();
-            for (range, axis) in name.split('_').zip((0..axes.len()).rev()) {
-                // The start may have a minus sign of its own.
-                let start: i64 = range[..range.get(1..)?.find('-')? + 1].parse().ok()?;
-                object[axis] = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?).ok()?
-                    / grid.cell[axis];
-            }
-            Some(object)
-        })
+        listing::objects(
+            self,
+            &self.chunk_directory,
+            |at| self.object_key(at),
+            |name| {
+                let mut object: Position = axes.iter().map(|_| 0).collect();
+                for (range, axis) in name.split('_').zip((0..axes.len()).rev()) {
+                    // The start may have a minus sign of its own.
+                    let start: i64 = range[..range.get(1..)?.find('-')? + 1].parse().ok()?;
+                    object[axis] = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?)
+                        .ok()?
+                        / grid.cell[axis];
+                }
+                Some(object)
+            },
+        )
     }
 
     fn decode(&self, chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -475,7 +481,38 @@ impl Array for Precomputed {
         })
     }
 
-    fn encode(&self, chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        Some(self)
+    }
+}
+
+impl ChunkSink for Precomputed {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        let key = self.object_key(object);
+        if self.sharding.is_some() {
+            return Located::at(storage, key);
+        }
+        Ok(match self.find(object, |key| storage.version(key))? {
+            Some((key, version)) => Located {
+                key,
+                version: Some(version),
+            },
+            None => Located {
+                key: key + self.new_suffix()?,
+                version: None,
+            },
+        })
+    }
+
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        fetched
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        false
+    }
+
+    fn encode(&self, chunk: &[u64], voxels: &[u8], _old: Option<&Bytes>) -> Result<Bytes> {
         let (grid, item_size) = (&self.description.grid, self.description.dtype.size());
         let shape = grid.region(chunk).shape();
         let voxels = packing::clip(&shape, &grid.cell, item_size, voxels);
@@ -514,16 +551,20 @@ impl Array for Precomputed {
         &self,
         old: &Located,
         changed: &dyn ChangedChunks,
-        sink: &mut dyn Sink,
+        out: &mut dyn ObjectWriter,
     ) -> Result<()> {
         if let Some(sharding) = &self.sharding {
-            return sharding.assemble(&*self.storage, old, changed, sink);
+            return sharding.assemble(&**self.place.storage(), old, changed, out);
         }
-        let address = self.storage.address(&old.key);
+        let address = self.place.storage().address(&old.key);
         let bytes = match file_compression(&old.key).map_err(|error| error.within(&address))? {
             Compression::None => changed.encoded(0)?,
             compression => compression.compress(&changed.encoded(0)?)?.into(),
         };
-        sink.write_all(&bytes).at(address)
+        out.write_all(&bytes).at(address)
+    }
+
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        Ok(None)
     }
 }

@@ -9,8 +9,9 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::StoredChunks;
-use crate::error::{Error, IoContext, Kind, Result, error, fail};
-use crate::storage::{Part, Sink, Storage, Version};
+use super::array::changed_meanwhile;
+use crate::error::{Error, IoContext, Kind, Result, fail};
+use crate::storage::{ObjectWriter, Part, Storage, Version};
 
 /// Merging and copying ask for no more than this at once.
 const PIECE_BYTES: u64 = 8 << 20;
@@ -69,7 +70,7 @@ impl Object<'_> {
     }
 
     /// Copies a range of any length in bounded memory.
-    pub(crate) fn copy(&self, range: Range<u64>, sink: &mut dyn Sink) -> Result<()> {
+    pub(crate) fn copy(&self, range: Range<u64>, sink: &mut dyn ObjectWriter) -> Result<()> {
         for start in range.clone().step_by(PIECE_BYTES as usize) {
             let piece = self.read(start..range.end.min(start.saturating_add(PIECE_BYTES)))?;
             sink.write_all(&piece).at(self.storage.address(self.key))?;
@@ -79,11 +80,7 @@ impl Object<'_> {
 
     /// The `Conflict` that says this version is no longer the current one.
     pub(crate) fn changed(&self) -> Error {
-        error!(
-            Conflict,
-            "{}: another writer keeps changing it; try again",
-            self.storage.address(self.key)
-        )
+        changed_meanwhile(self.storage, self.key)
     }
 
     fn get(&self, range: Range<u64>) -> Result<Bytes> {

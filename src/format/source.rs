@@ -1,36 +1,35 @@
 //! Finds the groups and datasets under what the user named. Nothing is read until it is asked for.
+//!
+//! A path is followed name by name. Each step goes into a folder, to wherever a group's metadata
+//! says that its member lies, into a zip, or into a container file. The [`Site`] that it ends at is
+//! then offered to the formats of the table.
 
+mod container;
+mod site;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::create::IMPORT_RECORD;
 use super::metadata::is_within;
-use super::{Array, amended, hub, n5, precomputed, webknossos, wkw, zarr};
+use super::table::{self, STORE_FORMATS};
+use super::{Array, amended};
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
-use crate::storage::{self, Storage, ZipStorage, join};
+use crate::storage::{self, Deadline, Location, Storage, ZipStorage, join};
+use container::Container;
+use site::Site;
 
-/// The files that show a directory to be part of a store.
-const MARKERS: [&str; 8] = [
-    "zarr.json",
-    ".zarray",
-    ".zgroup",
-    "attributes.json",
-    "info",
-    "info.json",
-    "header.wkw",
-    "datasource-properties.json",
-];
 const ZIP_ENDINGS: [&str; 2] = [".zip", ".ozx"];
 /// Zip files with these endings are listed without a look inside.
 const STORE_ZIP_ENDINGS: [&str; 3] = [".zarr.zip", ".n5.zip", ".ozx"];
+const REMEMBERED_ZIPS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+const REMEMBERED_GROUPS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 pub(crate) enum Node {
     Group,
@@ -48,10 +47,22 @@ pub(super) struct Member {
     pub(super) outside: bool,
 }
 
-/// A store, a group, a dataset or a plain folder of them. Paths are relative to it; `""` is itself.
+impl Member {
+    /// For a format that follows its own paths when the member is opened.
+    pub(super) fn under(group: &str, name: String) -> Self {
+        Self {
+            key: join(group, &name),
+            name,
+            outside: false,
+        }
+    }
+}
+
+/// A store, a group, a dataset, a container file or a plain folder of them. Paths are relative to
+/// it; `""` is itself.
 #[derive(Clone)]
 pub(crate) struct Source {
-    root: Place,
+    root: Site,
     /// By address, since a zip's directory is slow to read.
     zips: Memo<Arc<dyn Storage>>,
     /// By the address of a group, as of the last look at it. Saves asking every ancestor of a path.
@@ -60,134 +71,73 @@ pub(crate) struct Source {
 
 type Memo<T> = Arc<Mutex<LruCache<String, T>>>;
 
-#[derive(Clone)]
-struct Place {
-    storage: Arc<dyn Storage>,
-    key: String,
-    in_zip: bool,
-    outside: bool,
-    /// Its group's metadata says that it exists.
-    is_member: bool,
-}
-
-/// The dataset at a place, in whichever format claims it.
-fn open_dataset(place: &Place) -> Result<Option<Node>> {
-    let Place { storage, key, .. } = place;
-    let open_array = |key: &str| {
-        Ok(
-            if let Some(Node::Array(array)) = open_stored(storage, key)? {
-                Some(array)
-            } else {
-                None
-            },
-        )
-    };
-    match webknossos::open(storage, key, open_array)? {
-        Some(array) => Ok(Some(Node::Array(array))),
-        None => open_stored(storage, key),
-    }
-}
-
-fn open_stored(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
-    if let Some(node) = zarr::open(storage, key)? {
-        return Ok(Some(node));
-    }
-    let others = [
-        n5::open,
-        hub::open,
-        |storage: &_, key: &_| wkw::open(storage, key, None),
-        precomputed::open,
-    ];
-    others
-        .into_iter()
-        .find_map(|open| open(storage, key).transpose())
-        .map(|array| array.map(Node::Array))
-        .transpose()
-}
-
-/// The members of the group at a place, if its metadata names them.
-fn read_members(place: &Place) -> Result<Option<Vec<Member>>> {
-    let (storage, key) = (&*place.storage, &place.key);
-    // These two formats follow their own paths when a member is opened.
-    for members in [webknossos::members, precomputed::members] {
-        if let Some(names) = members(storage, key)? {
-            return Ok(Some(
-                names
-                    .into_iter()
-                    .map(|name| Member {
-                        key: join(key, &name),
-                        name,
-                        outside: false,
-                    })
-                    .collect(),
-            ));
-        }
-    }
-    hub::members(storage, key)
-}
-
 impl Source {
-    /// Fails if there is no such place, or no store in it.
+    /// Opens a path or URL. Fails if there is no such place, or no store in it.
     pub(crate) fn open(text: &str) -> Result<Self> {
         let (storage, key) = storage::open(text)?;
-        let mut source = Self::at(storage, key.clone());
-        for end in key
-            .match_indices('/')
-            .map(|(end, _)| end)
-            .chain([key.len()])
-        {
-            if let Some(zip) = source.enter_zip(&source.root.at(key[..end].to_owned()))? {
-                source.root = zip.at(key[end..].trim_start_matches('/').to_owned());
-                break;
+        Self::open_in(storage, key)
+    }
+
+    /// Like [`Self::open`], for what [`Self::location`] gave.
+    pub(crate) fn open_location(location: &Location) -> Result<Self> {
+        let (storage, key) = location.open()?;
+        Self::open_in(storage, key)
+    }
+
+    fn open_in(storage: Arc<dyn Storage>, key: String) -> Result<Self> {
+        let mut source = Self::at(storage, key);
+        source.enter_files_by_name()?;
+        if source.root.container.is_none() {
+            match source.check_holds_store() {
+                Ok(()) => return Ok(source),
+                Err(error) if !matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
+                    return Err(error);
+                }
+                Err(error) => source.root.container = Some(source.sniff_container().ok_or(error)?),
             }
         }
-        let Place { storage, key, .. } = &source.root;
-        let address = source.address();
-        if !storage.is_remote() && !storage.is_directory(key)? && storage.stat(key)?.is_some() {
-            fail!(
-                Invalid,
-                "{address}: this is a file; give the folder of a store, or convert images with `slicefs import`"
-            );
-        }
-        source.root.check_imported()?;
-        let is_unclaimed = match open_dataset(&source.root) {
-            // A server that is down would be waited for again.
-            Err(error) if error.kind() == Kind::Io && storage.is_remote() => return Err(error),
-            node => matches!(node, Ok(None)),
-        };
-        if is_unclaimed && !source.root.holds_store()? {
-            if !storage.is_directory(key)? {
-                fail!(
-                    NotFound,
-                    "{address}: there is no such store or folder; check the path"
-                );
-            }
-            fail!(
-                NotFound,
-                "{address}: no Zarr, N5, WKW, precomputed or Hub store was found here; \
-                 check the path, or convert images with `slicefs import`"
-            );
+        if let Some(container) = &source.root.container {
+            container.check_named(&source.root)?;
         }
         Ok(source)
     }
 
+    /// Opens the dataset at `key`, which may lie inside a container file.
+    pub(crate) fn open_key(storage: &Arc<dyn Storage>, key: &str) -> Result<Arc<dyn Array>> {
+        let mut source = Self::at(storage.clone(), key.to_owned());
+        source.enter_files_by_name()?;
+        let mut node = source.node("")?;
+        if !matches!(node, Some(Node::Array(_)))
+            && let Some(container) = source.sniff_container()
+        {
+            source.root.container = Some(container);
+            node = source.node("")?;
+        }
+        match node {
+            Some(Node::Array(array)) => Ok(array),
+            Some(Node::Broken(error)) => Err(error),
+            _ => fail!(
+                NotFound,
+                "{}: no dataset is here; restore it",
+                storage.address(key)
+            ),
+        }
+    }
+
+    /// The folder at `key`, without a look at it.
     pub(crate) fn at(storage: Arc<dyn Storage>, key: String) -> Self {
-        fn memo<T>(entries: usize) -> Memo<T> {
-            Arc::new(Mutex::new(LruCache::new(
-                NonZeroUsize::MIN.saturating_add(entries),
-            )))
-        }
         Self {
-            root: Place {
-                storage,
-                key,
-                in_zip: false,
-                outside: false,
-                is_member: false,
-            },
-            zips: memo(16),
-            members: memo(1024),
+            root: Site::new(storage, key),
+            zips: Arc::new(Mutex::new(LruCache::new(REMEMBERED_ZIPS))),
+            members: Arc::new(Mutex::new(LruCache::new(REMEMBERED_GROUPS))),
         }
+    }
+
+    /// The same source, whose requests keep to `deadline` for as long as that exists.
+    pub(crate) fn with_deadline(&self, deadline: &Deadline) -> Self {
+        let mut limited = self.clone();
+        limited.root.storage = self.root.storage.with_deadline(deadline);
+        limited
     }
 
     /// [`Self::open`] finds the same place by it.
@@ -195,17 +145,26 @@ impl Source {
         self.root.address()
     }
 
+    /// The same for every path or URL that leads here.
+    pub(crate) fn location(&self) -> Result<Location> {
+        self.root.storage.location(&self.root.key)
+    }
+
     pub(crate) fn is_remote(&self) -> bool {
         self.root.storage.is_remote()
     }
 
+    /// Why nothing in it can be written, if so.
     pub(crate) fn read_only_reason(&self) -> Option<&'static str> {
+        if self.root.container.is_some() {
+            return Some("slicefs does not write into such files; give --edits DIR to edit it");
+        }
         self.root.storage.read_only_reason()
     }
 
     /// Reads metadata afresh. An array has passed the limits. `Err` is trouble that may pass.
     pub(crate) fn node(&self, path: &str) -> Result<Option<Node>> {
-        let Some(place) = self.find(path)? else {
+        let Some(site) = self.find(path)? else {
             return Ok(None);
         };
         if path.split('/').count() > MAX_NESTING {
@@ -213,13 +172,13 @@ impl Source {
                 Unsupported,
                 "it is nested over the limit of {MAX_NESTING} groups; mount one further in"
             );
-            return Ok(Some(Node::Broken(error.within(place.address()))));
+            return Ok(Some(Node::Broken(error.within(site.address()))));
         }
-        match self.examine(&place) {
+        match self.examine(&site) {
             Err(error) if matches!(error.kind(), Kind::Io | Kind::Conflict | Kind::Busy) => {
                 Err(error)
             }
-            Err(error) if place.has_marked_child() => {
+            Err(error) if site.container.is_none() && site.has_marked_child() => {
                 log::warn!("{error} (the folder is shown as a plain one)");
                 Ok(Some(Node::Group))
             }
@@ -230,251 +189,208 @@ impl Source {
 
     /// The names in a group, sorted, without dotfiles and stray files.
     pub(crate) fn children(&self, path: &str) -> Result<Vec<String>> {
-        let Some(place) = self.find(path)? else {
+        let Some(site) = self.find(path)? else {
             return Ok(Vec::new());
         };
-        let members = self.refresh_members(&place).unwrap_or_default();
-        let mut names: BTreeSet<_> = members.iter().map(|member| member.name.clone()).collect();
-        if names.is_empty() {
-            match place.storage.list(&place.key) {
-                Ok(entries) => names.extend(entries.into_iter().filter_map(|entry| {
-                    let child = place.child(&entry.name);
-                    let is_shown = if entry.is_directory {
-                        !child.loops()
-                    } else {
-                        self.is_zipped_store(&child)
-                    };
-                    is_shown.then_some(entry.name)
-                })),
-                Err(error) if error.kind() == Kind::Unsupported => {
-                    names = place.named_children()?
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(names
-            .into_iter()
-            .filter(|name| is_plain_name(name))
-            .collect())
+        let mut names = match &site.container {
+            Some(container) => container.children(&site)?.into_iter().collect(),
+            None => self.folder_children(&site)?,
+        };
+        names.retain(|name| is_plain_name(name));
+        Ok(names.into_iter().collect())
     }
 
-    fn find(&self, path: &str) -> Result<Option<Place>> {
-        let mut place = self.root.clone();
+    fn folder_children(&self, site: &Site) -> Result<BTreeSet<String>> {
+        let members = self.refresh_members(site).unwrap_or_default();
+        if !members.is_empty() {
+            return Ok(members.iter().map(|member| member.name.clone()).collect());
+        }
+        let entries = match site.storage.list(&site.key) {
+            Err(error) if error.kind() == Kind::Unsupported => return site.named_children(),
+            entries => entries?,
+        };
+        let mut names = BTreeSet::new();
+        for entry in entries {
+            let child = site.child(&entry.name);
+            let is_shown = if entry.is_directory {
+                !child.loops()
+            } else {
+                container::is_listed(&entry.name) || self.is_zipped_store(&child)
+            };
+            if is_shown {
+                names.insert(entry.name);
+            }
+        }
+        Ok(names)
+    }
+
+    /// Moves the root into the zip and the container file that its key leads through, if any.
+    fn enter_files_by_name(&mut self) -> Result<()> {
+        let mut site = self.root.at(String::new());
+        for name in self.root.key.split('/') {
+            site = self.enter(site.child(name))?;
+        }
+        if site.in_zip || site.container.is_some() {
+            self.root = site;
+        }
+        Ok(())
+    }
+
+    /// The file that the root is or lies in, if its content is that of a container.
+    fn sniff_container(&self) -> Option<Container> {
+        let mut key = self.root.key.as_str();
+        while !key.is_empty() {
+            if matches!(self.root.storage.stat(key), Ok(Some(_))) {
+                return Container::by_content(&self.root.at(key.to_owned())).ok()?;
+            }
+            key = super::metadata::parent(key);
+        }
+        None
+    }
+
+    fn check_holds_store(&self) -> Result<()> {
+        let Site { storage, key, .. } = &self.root;
+        let address = self.address();
+        if !storage.is_remote() && !storage.is_directory(key)? && storage.stat(key)?.is_some() {
+            fail!(
+                Invalid,
+                "{address}: this is a file of no format that can be mounted; \
+                 give the folder of a store, or convert images with `slicefs import`"
+            );
+        }
+        self.root.check_imported()?;
+        let is_claimed = match table::open_first(STORE_FORMATS, storage, key) {
+            // A server that is down would be waited for again.
+            Err(error) if error.kind() == Kind::Io && storage.is_remote() => return Err(error),
+            node => !matches!(node, Ok(None)),
+        };
+        if is_claimed || self.root.holds_store()? {
+            return Ok(());
+        }
+        if !storage.is_directory(key)? {
+            fail!(
+                NotFound,
+                "{address}: there is no such store or folder; check the path"
+            );
+        }
+        fail!(
+            NotFound,
+            "{address}: no Zarr, N5, WKW, precomputed or Hub store was found here; \
+             check the path, or convert images with `slicefs import`"
+        )
+    }
+
+    /// `None` for a path with a name that no child can have.
+    fn find(&self, path: &str) -> Result<Option<Site>> {
+        let mut site = self.root.clone();
         for name in path.split('/').filter(|name| !name.is_empty()) {
             if !is_plain_name(name) {
                 return Ok(None);
             }
-            let known = self.members.lock().get(&place.address()).cloned();
-            let members = match known.map_or_else(|| self.refresh_members(&place), Ok) {
+            let members = match self.known_members(&site) {
                 Err(error) if error.kind() == Kind::Io => return Err(error),
                 members => members.unwrap_or_default(),
             };
-            place = match members.iter().find(|member| member.name == name) {
-                Some(member) => Place {
-                    outside: place.outside || member.outside,
+            let child = match members.iter().find(|member| member.name == name) {
+                Some(member) => Site {
+                    outside: site.outside || member.outside,
                     is_member: true,
-                    ..place.at(member.key.clone())
+                    ..site.at(member.key.clone())
                 },
-                None => place.child(name),
+                None => site.child(name),
             };
-            place = self.enter_zip(&place)?.unwrap_or(place);
+            site = self.enter(child)?;
         }
-        Ok(Some(place))
+        Ok(Some(site))
     }
 
-    fn examine(&self, place: &Place) -> Result<Option<Node>> {
-        let node = open_dataset(place)?;
-        if let Some(Node::Array(array)) = &node {
-            array
-                .description()
-                .check_limits()
-                .map_err(|error| error.within(place.address()))?;
-            let is_outside =
-                place.outside || !(place.in_zip || is_within(&place.key, &self.root.key));
-            return Ok(if is_outside {
-                Some(Node::Array(amended::outside(array.clone())))
-            } else {
-                node
-            });
+    /// Goes into the zip or the container file at `site`, if it is one.
+    fn enter(&self, mut site: Site) -> Result<Site> {
+        if site.container.is_some() {
+            return Ok(site);
+        }
+        if let Some(zip) = self.enter_zip(&site)? {
+            return Ok(zip);
+        }
+        site.container = Container::by_name(&site)?;
+        Ok(site)
+    }
+
+    fn examine(&self, site: &Site) -> Result<Option<Node>> {
+        let node = match &site.container {
+            Some(container) => container.node(site)?,
+            None => table::open_first(STORE_FORMATS, &site.storage, &site.key)?,
+        };
+        if let Some(Node::Array(array)) = node {
+            let checked = array.description().check_limits();
+            checked.map_err(|error| error.within(site.address()))?;
+            let is_inside = site.in_zip || is_within(&site.key, &self.root.key);
+            if site.outside || !is_inside {
+                return Ok(Some(Node::Array(amended::outside(array))));
+            }
+            return Ok(Some(Node::Array(array)));
+        }
+        if site.container.is_some() {
+            return Ok(node);
         }
         if node.is_none() {
-            place.check_imported()?;
+            site.check_imported()?;
         }
-        let is_group = !self.refresh_members(place)?.is_empty()
+        let is_group = !self.refresh_members(site)?.is_empty()
             || node.is_some()
-            || place.storage.is_directory(&place.key)?;
-        if place.is_member && !is_group {
+            || site.storage.is_directory(&site.key)?;
+        if site.is_member && !is_group {
             fail!(
                 NotFound,
                 "{}: its group's metadata names it, but it is missing; restore it",
-                place.address()
+                site.address()
             );
         }
         Ok(is_group.then_some(Node::Group))
     }
 
-    fn refresh_members(&self, place: &Place) -> Result<Arc<[Member]>> {
-        let members: Arc<[Member]> = read_members(place)?.unwrap_or_default().into();
-        self.members.lock().put(place.address(), members.clone());
+    fn known_members(&self, site: &Site) -> Result<Arc<[Member]>> {
+        if site.container.is_some() {
+            return Ok(Arc::default());
+        }
+        let known = self.members.lock().get(&site.address()).cloned();
+        match known {
+            Some(members) => Ok(members),
+            None => self.refresh_members(site),
+        }
+    }
+
+    fn refresh_members(&self, site: &Site) -> Result<Arc<[Member]>> {
+        let members: Arc<[Member]> = table::members(&*site.storage, &site.key)?.into();
+        self.members.lock().put(site.address(), members.clone());
         Ok(members)
     }
 
-    /// The root of the zip file at `place`, if it is one.
-    fn enter_zip(&self, place: &Place) -> Result<Option<Place>> {
-        if place.in_zip
-            || !ends_with_any(&place.key, &ZIP_ENDINGS)
-            || place.storage.stat(&place.key)?.is_none()
+    /// The root of the zip file at `site`, if it is one.
+    fn enter_zip(&self, site: &Site) -> Result<Option<Site>> {
+        if site.in_zip
+            || !ends_with_any(&site.key, &ZIP_ENDINGS)
+            || site.storage.stat(&site.key)?.is_none()
         {
             return Ok(None);
         }
-        let open = || {
-            Arc::new(ZipStorage::new(place.storage.clone(), place.key.clone())) as Arc<dyn Storage>
+        let open = || -> Arc<dyn Storage> {
+            Arc::new(ZipStorage::new(site.storage.clone(), site.key.clone()))
         };
-        let storage = self
-            .zips
-            .lock()
-            .get_or_insert(place.address(), open)
-            .clone();
-        Ok(Some(Place {
+        let storage = self.zips.lock().get_or_insert(site.address(), open).clone();
+        Ok(Some(Site {
             storage,
             key: String::new(),
             in_zip: true,
-            ..*place
+            ..site.clone()
         }))
     }
 
-    fn is_zipped_store(&self, file: &Place) -> bool {
+    fn is_zipped_store(&self, file: &Site) -> bool {
         let Ok(Some(zip)) = self.enter_zip(file) else {
             return false;
         };
         ends_with_any(&file.key, &STORE_ZIP_ENDINGS) || zip.holds_store().unwrap_or(false)
-    }
-}
-
-impl Place {
-    fn at(&self, key: String) -> Self {
-        Self {
-            key,
-            storage: self.storage.clone(),
-            is_member: false,
-            ..*self
-        }
-    }
-
-    fn child(&self, name: &str) -> Self {
-        self.at(join(&self.key, name))
-    }
-
-    fn address(&self) -> String {
-        self.storage.address(&self.key)
-    }
-
-    fn is_marked(&self) -> Result<bool> {
-        for marker in MARKERS {
-            if self.storage.stat(&join(&self.key, marker))?.is_some() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// An import writes its metadata last, and its record first.
-    fn check_imported(&self) -> Result<()> {
-        let record = storage::briefly(|| self.storage.stat(&join(&self.key, IMPORT_RECORD)));
-        if matches!(record, Ok(Some(_))) && !self.is_marked()? {
-            fail!(
-                Invalid,
-                "{}: this import is unfinished; run `slicefs import` again to finish it",
-                self.address()
-            );
-        }
-        Ok(())
-    }
-
-    /// Whether stores lie directly inside, which a stray or damaged document here must not hide.
-    fn has_marked_child(&self) -> bool {
-        let entries = self.storage.list(&self.key).unwrap_or_default();
-        // A ragged Hub array keeps its sample shapes in an array of its own.
-        let directories = entries
-            .iter()
-            .filter(|entry| entry.is_directory && entry.name != "darray");
-        directories
-            .take(8)
-            .any(|entry| self.child(&entry.name).is_marked().unwrap_or(false))
-    }
-
-    /// Looks breadth first. A folder too large to search quickly gets the benefit of the doubt.
-    fn holds_store(&self) -> Result<bool> {
-        let mut waiting = VecDeque::from([self.key.clone()]);
-        for searched in 0..if self.storage.is_remote() { 8 } else { 1000 } {
-            let Some(directory) = waiting.pop_front() else {
-                return Ok(false);
-            };
-            let entries = match self.storage.list(&directory) {
-                Err(error) if error.kind() == Kind::Unsupported => return self.is_marked(),
-                Err(_) if searched > 0 => continue,
-                entries => entries?,
-            };
-            for entry in entries {
-                if !entry.is_directory
-                    && (MARKERS.contains(&&*entry.name) || ends_with_any(&entry.name, &ZIP_ENDINGS))
-                {
-                    return Ok(true);
-                } else if entry.is_directory && is_plain_name(&entry.name) {
-                    waiting.push_back(join(&directory, &entry.name));
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    /// Whether this is a link to a directory that it lies in, which would be listed without end.
-    fn loops(&self) -> bool {
-        if self.in_zip || self.storage.is_remote() {
-            return false;
-        }
-        let address = self.address();
-        let resolved = |address: &str| {
-            storage::open(address)
-                .ok()
-                .map(|(_, key)| format!("/{key}"))
-        };
-        let Some(target) = resolved(&address).filter(|target| *target != address) else {
-            return false;
-        };
-        let mut above = address
-            .rmatch_indices('/')
-            .filter_map(|(end, _)| resolved(&address[..end.max(1)]));
-        above.any(|directory| directory == target)
-    }
-
-    /// For storage that cannot list: what this group's metadata names, or else that of one above.
-    fn named_children(&self) -> Result<BTreeSet<String>> {
-        let mut group = self.key.as_str();
-        for height in 0..3 {
-            let paths = match zarr::member_paths(&*self.storage, group) {
-                Err(_) if height > 0 => break,
-                paths => paths?,
-            };
-            let below = |path: &String| {
-                let key = join(group, path);
-                let rest = if self.key.is_empty() {
-                    &key
-                } else {
-                    key.strip_prefix(&self.key)?.strip_prefix('/')?
-                };
-                rest.split('/')
-                    .next()
-                    .filter(|name| is_plain_name(name))
-                    .map(str::to_owned)
-            };
-            let names: BTreeSet<_> = paths.iter().filter_map(below).collect();
-            if !names.is_empty() || group.is_empty() {
-                return Ok(names);
-            }
-            group = group.rsplit_once('/').map_or("", |(parent, _)| parent);
-        }
-        Ok(BTreeSet::new())
     }
 }
 

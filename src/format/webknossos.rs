@@ -12,7 +12,9 @@ use super::json::{self, items};
 use super::metadata::{
     self, corner_scale, entry_name, field, is_within, resolve, split, unless_denied,
 };
-use super::{Array, Description, MetadataEdit, wkw};
+use super::source::Member;
+use super::table::{self, STORE_FORMATS, StoreFormat};
+use super::{Array, Description, MetadataEdit, Node, wkw};
 use crate::error::{Kind, Result, error, fail};
 use crate::index::{Axis, Dtype, Region};
 use crate::storage::{self, Storage, join};
@@ -20,7 +22,11 @@ use crate::storage::{self, Storage, join};
 pub(super) const PROPERTIES: &str = "datasource-properties.json";
 const SPATIAL: [&str; 3] = ["x", "y", "z"];
 
-type Opened = Result<Option<Arc<dyn Array>>>;
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &[PROPERTIES],
+    open,
+    members: Some(members),
+};
 
 /// One level of a layer.
 struct Mag<'a> {
@@ -130,7 +136,15 @@ fn find_layer(
 }
 
 /// The layers of a dataset, or the mags of a layer.
-pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<String>>> {
+fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Member>>> {
+    let Some(names) = member_names(storage, key)? else {
+        return Ok(None);
+    };
+    let members = names.into_iter().map(|name| Member::under(key, name));
+    Ok(Some(members.collect()))
+}
+
+fn member_names(storage: &dyn Storage, key: &str) -> Result<Option<Vec<String>>> {
     if let Some(properties) = json::read(storage, &join(key, PROPERTIES))? {
         return Ok(properties["dataLayers"]
             .as_array()
@@ -148,12 +162,8 @@ pub(super) fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Str
     Ok((!names.is_empty()).then_some(names))
 }
 
-/// Opens `key` if it is a mag. `open_other` opens a key in any format but WKW.
-pub(super) fn open(
-    storage: &Arc<dyn Storage>,
-    key: &str,
-    open_other: impl Fn(&str) -> Opened,
-) -> Opened {
+/// Opens `key` if it is a mag.
+fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
     let Some((layer_key, name)) = split(key) else {
         return Ok(None);
     };
@@ -200,13 +210,17 @@ pub(super) fn open(
         )),
     )? {
         Some(array) => array,
-        None => open_other(stored)?.ok_or_else(|| {
-            in_layer(error!(
-                Corrupt,
-                "{} holds no array; restore it",
-                storage.address(stored)
-            ))
-        })?,
+        // This format is the first of the table, and the array is in one of the others.
+        None => match table::open_first(&STORE_FORMATS[1..], storage, stored)? {
+            Some(Node::Array(array)) => array,
+            _ => {
+                let address = storage.address(stored);
+                return Err(in_layer(error!(
+                    Corrupt,
+                    "{address} holds no array; restore it"
+                )));
+            }
+        },
     };
 
     let mut description = inner.description().clone();
@@ -242,11 +256,11 @@ pub(super) fn open(
         description,
         largest_id,
     });
-    Ok(Some(if is_within(stored, dataset) {
+    Ok(Some(Node::Array(if is_within(stored, dataset) {
         array
     } else {
         amended::outside(array)
-    }))
+    })))
 }
 
 /// The other layer that the mag at `stored` belongs to, once symbolic links are followed.
@@ -422,7 +436,7 @@ impl LargestId {
 
     pub(super) fn edit(&self, storage: &dyn Storage) -> Result<Option<MetadataEdit>> {
         let seen = self.seen.load(Relaxed);
-        let Some((mut properties, version)) = json::read_versioned(storage, &self.document)? else {
+        let Some((mut properties, state)) = json::read_with_state(storage, &self.document)? else {
             fail!(
                 Io,
                 "{}: it is gone, so largestSegmentId cannot be kept; restore it",
@@ -438,7 +452,7 @@ impl LargestId {
         let bytes = format!("{properties:#}\n").into_bytes();
         Ok(Some(MetadataEdit {
             key: self.document.clone(),
-            expected: Some(version),
+            expected: Some(state.version().clone()),
             bytes,
         }))
     }

@@ -8,12 +8,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::identity::DocumentState;
 use super::packing::{self, morton};
 use super::ranges::{self, IndexCache, Object};
-use super::{Array, ChangedChunks, Description, Located, StoredChunks, listing};
+use super::table::StoreFormat;
+use super::{
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, StoredChunks,
+    listing,
+};
 use crate::error::{Kind, Result};
 use crate::index::{Grid, Position, Region};
-use crate::storage::{Part, Sink, Storage, join};
+use crate::storage::{ObjectWriter, Part, Storage, Version, join};
 use cube::{Cube, Header};
 
 pub(super) const HEADER: &str = "header.wkw";
@@ -21,9 +26,14 @@ pub(super) const HEADER: &str = "header.wkw";
 /// The jump tables of 128 cubes of the usual size.
 const TABLE_CACHE_BYTES: usize = 33 << 20;
 
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &[HEADER],
+    open: |storage, key| Ok(open(storage, key, None)?.map(Node::Array)),
+    members: None,
+};
+
 struct Wkw {
-    storage: Arc<dyn Storage>,
-    directory: String,
+    place: Place,
     description: Description,
     /// The template for new cubes. Encoded chunks have its block type, whatever their cube's is.
     header: Header,
@@ -69,10 +79,10 @@ pub(super) fn open(
     for (axis, offset) in description.axes.iter_mut().zip(&description.grid.offset) {
         axis.voxel_offset = *offset as i64;
     }
+    let place = Place::of_folder(storage, key, DocumentState::of(&fetched));
     let cubes = IndexCache::new(TABLE_CACHE_BYTES);
     Ok(Some(Arc::new(Wkw {
-        storage: storage.clone(),
-        directory: key.to_owned(),
+        place,
         description,
         header,
         cubes,
@@ -137,6 +147,14 @@ impl Wkw {
             .region(&self.object_of(&changed[0]));
         grid.cells_of(&cube).count() == changed.len() as u64
     }
+
+    fn object_key(&self, object: &[u64]) -> String {
+        let zyx = &object[object.len() - 3..];
+        join(
+            self.place.directory(),
+            &format!("z{}/y{}/x{}.wkw", zyx[0], zyx[1], zyx[2]),
+        )
+    }
 }
 
 impl Array for Wkw {
@@ -144,20 +162,20 @@ impl Array for Wkw {
         &self.description
     }
 
-    fn storage(&self) -> &Arc<dyn Storage> {
-        &self.storage
+    fn place(&self) -> &Place {
+        &self.place
     }
 
-    fn directory(&self) -> &str {
-        &self.directory
+    fn object_of(&self, chunk: &[u64]) -> Position {
+        self.description.object_of(chunk)
     }
 
-    fn object_key(&self, object: &[u64]) -> String {
-        let zyx = &object[object.len() - 3..];
-        join(
-            &self.directory,
-            &format!("z{}/y{}/x{}.wkw", zyx[0], zyx[1], zyx[2]),
-        )
+    fn object_address(&self, object: &[u64]) -> String {
+        self.place.storage().address(&self.object_key(object))
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        self.place.storage().version(&self.object_key(object))
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
@@ -166,7 +184,7 @@ impl Array for Wkw {
             .latest(&object.into())
             .map(|(version, _)| version);
         ranges::fetch_indexed(
-            &*self.storage,
+            &**self.place.storage(),
             &self.object_key(object),
             guess,
             chunks.len(),
@@ -188,9 +206,12 @@ impl Array for Wkw {
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
         let channel = (self.header.channels > 1).then_some(0);
-        listing::objects(self, &self.directory, |path| {
-            Some(channel.into_iter().chain(listing::numbers(path)).collect())
-        })
+        listing::objects(
+            self,
+            self.place.directory(),
+            |at| self.object_key(at),
+            |path| Some(channel.into_iter().chain(listing::numbers(path)).collect()),
+        )
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
@@ -202,7 +223,25 @@ impl Array for Wkw {
         })
     }
 
-    fn encode(&self, _chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        Some(self)
+    }
+}
+
+impl ChunkSink for Wkw {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        Located::at(storage, self.object_key(object))
+    }
+
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        fetched
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        false
+    }
+
+    fn encode(&self, _chunk: &[u64], voxels: &[u8], _old: Option<&Bytes>) -> Result<Bytes> {
         let Header {
             channels, dtype, ..
         } = self.header;
@@ -217,7 +256,7 @@ impl Array for Wkw {
         &self,
         old: &Located,
         changed: &dyn ChangedChunks,
-        sink: &mut dyn Sink,
+        out: &mut dyn ObjectWriter,
     ) -> Result<()> {
         let indexes = changed.indexes();
         let numbers = indexes
@@ -228,7 +267,7 @@ impl Array for Wkw {
         let mut kept = None;
         if let Some(version) = &old.version {
             let file = Object {
-                storage: &*self.storage,
+                storage: &**self.place.storage(),
                 key: &old.key,
                 version,
             };
@@ -245,8 +284,12 @@ impl Array for Wkw {
             old: kept.as_ref().map(|(file, cube)| (*file, &**cube)),
             changed: &numbers,
             encoded: &|at| self.header.recode(changed.encoded(at)?, &header),
-            address: self.storage.address(&old.key),
+            address: self.place.storage().address(&old.key),
         };
-        rebuild.write(sink)
+        rebuild.write(out)
+    }
+
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        Ok(None)
     }
 }

@@ -14,18 +14,28 @@ use bytes::Bytes;
 use serde_json::Value;
 use zarrs::array::ChunkKeyEncoding;
 
-use super::{Array, ChangedChunks, Description, Located, Node, StoredChunks, json, listing};
-use crate::error::{IoContext, Result};
+use super::array::write_single;
+use super::table::StoreFormat;
+use super::{
+    Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, StoredChunks,
+    json, listing,
+};
+use crate::error::Result;
 use crate::index::Position;
-use crate::storage::{Part, Sink, Storage, join};
+use crate::storage::{ObjectWriter, Storage, Version, join};
 use chain::Chain;
 pub(super) use group::member_paths;
 use metadata::Metadata;
 use shard::Shards;
 
+pub(super) const FORMAT: StoreFormat = StoreFormat {
+    markers: &["zarr.json", ".zarray", ".zgroup"],
+    open,
+    members: None,
+};
+
 struct ZarrArray {
-    storage: Arc<dyn Storage>,
-    directory: String,
+    place: Place,
     description: Description,
     keys: ChunkKeyEncoding,
     /// Codes one chunk: an inner one, where there are `shards`.
@@ -35,19 +45,21 @@ struct ZarrArray {
 
 /// Version 3 wins where a directory holds both, as it does in zarr-python.
 pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
-    let read = |name| json::read(&**storage, &join(key, name));
-    let (name, document, attributes) = if let Some(mut document) = read("zarr.json")? {
-        if document["node_type"] == "group" {
-            return Ok(Some(Node::Group));
-        }
-        let attributes = document.get_mut("attributes").map(Value::take);
-        ("zarr.json", document, attributes)
-    } else if let Some(document) = read(".zarray")? {
-        (".zarray", document, read(".zattrs")?)
-    } else {
-        return Ok(storage.stat(&join(key, ".zgroup"))?.map(|_| Node::Group));
-    };
-    let mut array = ZarrArray::new(storage, key, &document)
+    let read = |name| json::read_with_state(&**storage, &join(key, name));
+    let (name, document, state, attributes) =
+        if let Some((mut document, state)) = read("zarr.json")? {
+            if document["node_type"] == "group" {
+                return Ok(Some(Node::Group));
+            }
+            let attributes = document.get_mut("attributes").map(Value::take);
+            ("zarr.json", document, state, attributes)
+        } else if let Some((document, state)) = read(".zarray")? {
+            let attributes = json::read(&**storage, &join(key, ".zattrs"))?;
+            (".zarray", document, state, attributes)
+        } else {
+            return Ok(storage.stat(&join(key, ".zgroup"))?.map(|_| Node::Group));
+        };
+    let mut array = ZarrArray::new(Place::of_folder(storage, key, state), &document)
         .map_err(|error| error.within(storage.address(&join(key, name))))?;
     attributes::apply(
         &**storage,
@@ -60,7 +72,7 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
 }
 
 impl ZarrArray {
-    fn new(storage: &Arc<dyn Storage>, key: &str, document: &Value) -> Result<Self> {
+    fn new(place: Place, document: &Value) -> Result<Self> {
         let Metadata {
             mut description,
             keys,
@@ -81,17 +93,18 @@ impl ZarrArray {
         } else {
             chain.to_string()
         };
-        description.read_only_reason = chain
-            .read_only_reason()
-            .or(storage.read_only_reason().map(str::to_owned));
+        description.read_only_reason = chain.read_only_reason();
         Ok(Self {
-            storage: storage.clone(),
-            directory: key.to_owned(),
+            place,
             description,
             keys,
             chain,
             shards,
         })
+    }
+
+    fn object_key(&self, object: &[u64]) -> String {
+        join(self.place.directory(), self.keys.encode(object).as_str())
     }
 }
 
@@ -100,65 +113,81 @@ impl Array for ZarrArray {
         &self.description
     }
 
-    fn storage(&self) -> &Arc<dyn Storage> {
-        &self.storage
+    fn place(&self) -> &Place {
+        &self.place
     }
 
-    fn directory(&self) -> &str {
-        &self.directory
+    fn object_of(&self, chunk: &[u64]) -> Position {
+        self.description.object_of(chunk)
     }
 
-    fn object_key(&self, object: &[u64]) -> String {
-        join(&self.directory, self.keys.encode(object).as_str())
+    fn object_address(&self, object: &[u64]) -> String {
+        self.place.storage().address(&self.object_key(object))
+    }
+
+    fn version(&self, object: &[u64]) -> Result<Option<Version>> {
+        self.place.storage().version(&self.object_key(object))
+    }
+
+    fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
+        let storage = &**self.place.storage();
+        let (key, at_most) = (self.object_key(object), self.chain.stored_limit());
+        match &self.shards {
+            Some(shards) => shards.fetch(storage, &key, chunks, at_most),
+            None => StoredChunks::single(storage, &key, at_most),
+        }
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(self, &self.directory, |path| {
-            Some(listing::numbers(path).collect())
-        })
+        listing::objects(
+            self,
+            self.place.directory(),
+            |at| self.object_key(at),
+            |path| Some(listing::numbers(path).collect()),
+        )
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
         self.chain.decode(encoded, voxels)
     }
 
-    fn encode(&self, _chunk: &[u64], voxels: &[u8]) -> Result<Bytes> {
-        Ok(self.chain.encode(voxels)?.into())
+    fn as_sink(&self) -> Option<&dyn ChunkSink> {
+        Some(self)
+    }
+}
+
+impl ChunkSink for ZarrArray {
+    fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
+        Located::at(storage, self.object_key(object))
     }
 
-    fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
-        let (key, at_most) = (self.object_key(object), self.chain.stored_limit());
-        if let Some(shards) = &self.shards {
-            return shards.fetch(&*self.storage, &key, chunks, at_most);
-        }
-        let fetched = self.storage.get(&key, Part::Whole { at_most })?;
-        let (bytes, version) = fetched
-            .map(|fetched| (fetched.bytes, fetched.stat.version))
-            .unzip();
-        Ok(StoredChunks {
-            version,
-            chunks: vec![Ok(bytes)],
-        })
+    fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
+        fetched
+    }
+
+    fn needs_old_chunks(&self) -> bool {
+        false
+    }
+
+    fn encode(&self, _chunk: &[u64], voxels: &[u8], _old: Option<&Bytes>) -> Result<Bytes> {
+        Ok(self.chain.encode(voxels)?.into())
     }
 
     fn assemble(
         &self,
         old: &Located,
         changed: &dyn ChangedChunks,
-        sink: &mut dyn Sink,
+        out: &mut dyn ObjectWriter,
     ) -> Result<()> {
-        match &self.shards {
-            Some(shards) => shards.assemble(
-                &*self.storage,
-                old,
-                changed,
-                self.chain.stored_limit(),
-                sink,
-            ),
-            None => sink
-                .write_all(&changed.encoded(0)?)
-                .at(self.storage.address(&old.key)),
-        }
+        let Some(shards) = &self.shards else {
+            return write_single(&self.place, old, changed, out);
+        };
+        let at_most = self.chain.stored_limit();
+        shards.assemble(self.place.storage().as_ref(), old, changed, at_most, out)
+    }
+
+    fn metadata_edit(&self) -> Result<Option<MetadataEdit>> {
+        Ok(None)
     }
 }
 

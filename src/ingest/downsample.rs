@@ -254,12 +254,7 @@ impl<'a> Presence<'a> {
                 .any(|object| objects.contains(&object)));
         }
         for chunk in self.array.description().grid.cells_of(region).positions() {
-            if self
-                .array
-                .locate(&self.array.object_of(&chunk))?
-                .version
-                .is_some()
-            {
+            if self.array.version(&self.array.object_of(&chunk))?.is_some() {
                 return Ok(true);
             }
         }

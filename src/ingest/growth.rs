@@ -22,7 +22,7 @@ pub(super) fn carry_over(
     let (from, to) = (resources.volume(old.clone()), resources.volume(new.clone()));
     for object in renamed_objects(&**old, &**new) {
         let region = old.description().grid.region(&object);
-        if old.locate(&object)?.version.is_some() {
+        if old.version(&object)?.is_some() {
             let selection = Selection::of_region(&region);
             let mut voxels = buffer(selection.count() * old.description().dtype.size() as u64)?;
             from.read(&selection, &mut voxels)?;

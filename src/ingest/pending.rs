@@ -6,9 +6,10 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use crate::error::{Result, fail};
+use crate::error::Result;
 use crate::format::create::Documents;
-use crate::format::{Array, Node, Source};
+use crate::format::{Array, Source};
+use crate::index::{Position, Region};
 use crate::storage::{
     Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, join, retry_conflicts,
 };
@@ -36,15 +37,8 @@ pub(super) fn preview(storage: &Arc<dyn Storage>, change: Change) -> Result<Arc<
 }
 
 pub(super) fn check_writable(array: &dyn Array) -> Result<()> {
-    match array
-        .description()
-        .read_only_reason
-        .as_deref()
-        .or(array.storage().read_only_reason())
-    {
-        Some(reason) => fail!(ReadOnly, "{}: {reason}", array.address()),
-        None => Ok(()),
-    }
+    array.sink()?;
+    Ok(())
 }
 
 /// Stores `change`, keeping whatever others have changed since.
@@ -62,34 +56,30 @@ pub(super) fn publish(storage: &dyn Storage, change: Change) -> Result<()> {
 }
 
 pub(super) fn open_array(storage: Arc<dyn Storage>, key: &str) -> Result<Arc<dyn Array>> {
-    match Source::at(storage.clone(), key.to_owned()).node("")? {
-        Some(Node::Array(array)) => Ok(array),
-        Some(Node::Broken(error)) => Err(error),
-        _ => fail!(
-            NotFound,
-            "{}: no dataset is here; restore it",
-            storage.address(key)
-        ),
-    }
+    Source::open_key(&storage, key)
 }
 
-/// The keys of the objects of `old` that `new` names otherwise, with their indexes. Hub and
-/// precomputed put an edge chunk's extent in its name, so growing an array renames it.
+/// The objects of `old` that `new` names otherwise. Hub and precomputed put an edge chunk's extent
+/// in its name, so growing an array renames it.
 pub(super) fn renamed_objects<'a>(
     old: &'a dyn Array,
     new: &'a dyn Array,
-) -> impl Iterator<Item = crate::index::Position> + 'a {
-    let has_grown = old.description().shape() != new.description().shape();
-    let grid = old
-        .description()
-        .object_grid()
-        .filter(|_| has_grown && matches!(old.description().format, "hub" | "precomputed"));
-    let objects = grid.into_iter().flat_map(|grid| grid.cells().positions());
-    objects.filter(|object| old.object_key(object) != new.object_key(object))
+) -> impl Iterator<Item = Position> + 'a {
+    let is_renamed = |object: &Position| old.object_address(object) != new.object_address(object);
+    // The last object lies on every far edge, so if it keeps its name, all do.
+    let has_renamed = |all: &Region| all.count() > 0 && is_renamed(&all.nth(all.count() - 1));
+    let objects = old.description().object_grid().map(|grid| grid.cells());
+    let candidates = objects.filter(has_renamed).into_iter();
+    candidates
+        .flat_map(|all| all.positions())
+        .filter(is_renamed)
 }
 
 pub(super) fn delete_renamed(old: &dyn Array, new: &dyn Array) -> Result<()> {
-    renamed_objects(old, new).try_for_each(|object| old.storage().delete(&old.locate(&object)?.key))
+    for object in renamed_objects(old, new) {
+        old.storage().delete(&old.sink()?.locate(&object)?.key)?;
+    }
+    Ok(())
 }
 
 /// A storage with some documents laid over it.

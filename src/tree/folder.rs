@@ -240,7 +240,7 @@ impl Tree {
             &about.axes,
             about.dtype,
             &about.fill,
-            array.sample_rank(),
+            array.description().sample_rank,
         );
         let view = if self.view.is_empty() {
             Ok(whole)
@@ -322,11 +322,9 @@ impl Tree {
                 }
                 // A ragged array keeps the sizes of its samples in an array inside it.
                 None => {
-                    match parent
-                        .path
-                        .as_ref()
-                        .filter(|_| parent.array.sample_rank().is_some() && !name.starts_with('.'))
-                    {
+                    match parent.path.as_ref().filter(|_| {
+                        parent.array.description().sample_rank.is_some() && !name.starts_with('.')
+                    }) {
                         Some(path) => self
                             .open_folder(&join(path, name))?
                             .filter(|inner| matches!(inner, Folder::View(_)))

@@ -42,11 +42,7 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
             add("crop", json!(terms.join("+")));
         }
     }
-    if let Some(reason) = about
-        .read_only_reason
-        .as_deref()
-        .or(folder.array.storage().read_only_reason())
-    {
+    if let Some(reason) = folder.array.read_only_reason() {
         add("read_only", json!(reason));
     }
     if let Some(warning) = &about.warning {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::buffers::Buffer;
 use super::rewrite::Change;
 use super::{Patch, Volume, fan_out};
-use crate::error::{Kind, Result, fail};
+use crate::error::{Kind, Result};
 use crate::format::Located;
 use crate::index::{Lattice, Placement, Position, Region, Selection};
 
@@ -96,6 +96,9 @@ impl Volume {
     }
 
     fn needs_base(&self, task: &Task) -> bool {
+        if self.array.sink().is_ok_and(|sink| sink.needs_old_chunks()) {
+            return true;
+        }
         let holds_outside = self.description().keeps_outside && self.is_at_edge(task);
         task.old.version.is_some() && (holds_outside || !self.is_covered(task))
     }
@@ -109,7 +112,7 @@ impl Volume {
                 .zip(&is_needed)
                 .filter(|(_, is_needed)| **is_needed);
             let chunks: Vec<Position> = needed.map(|(task, _)| task.chunk.clone()).collect();
-            let fetched = self.fetch_version(&chunks, tasks[0].old);
+            let fetched = self.array.read_old(tasks[0].old, &chunks);
             let mut fetched = fetched
                 .unwrap_or_else(|error| vec![Err(error); chunks.len()])
                 .into_iter();
@@ -127,21 +130,6 @@ impl Volume {
             .into_iter()
             .flatten()
             .collect()
-    }
-
-    fn fetch_version(&self, chunks: &[Position], old: &Located) -> Result<Vec<Base>> {
-        let Some(first) = chunks.first() else {
-            return Ok(Vec::new());
-        };
-        let stored = self.fetch(&self.array.object_of(first), chunks)?;
-        if stored.version != old.version {
-            fail!(
-                Conflict,
-                "{}: another writer keeps changing it; try again",
-                self.array.storage().address(&old.key)
-            );
-        }
-        Ok(stored.chunks)
     }
 
     fn decode_base(&self, task: &Task, base: Base) -> Result<Buffer> {
@@ -208,7 +196,7 @@ impl Volume {
     /// Whether the object already holds every voxel of `change`.
     pub(super) fn is_stored(&self, change: &Change, old: &Located) -> Result<bool> {
         for task in self.tasks(change, 0, old).chunks(1) {
-            let bases = self.fetch_version(&[task[0].chunk.clone()], old)?;
+            let bases = self.array.read_old(old, &[task[0].chunk.clone()])?;
             let before = bases.iter().map(|base| {
                 base.clone()?.map_or_else(
                     || self.blank_chunk(),

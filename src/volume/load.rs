@@ -11,10 +11,9 @@ use super::Volume;
 use super::buffers::Buffer;
 use super::cache::{Band, Content, Loaded, Miss, Slot, Unit};
 use super::workers::Workers;
-use crate::error::{Error, Kind, Result, error, fail};
-use crate::format::StoredChunks;
+use crate::error::{Error, Kind, Result, error};
 use crate::index::{Placement, Position, Region, Selection, Transfer, fill};
-use crate::storage::{Version, retry_conflicts};
+use crate::storage::Version;
 
 /// A band's chunks are decoded a few at a time: as many as stay in the processor's cache.
 const JOINED_BYTES: usize = 1 << 20;
@@ -134,9 +133,9 @@ impl Volume {
             if last.as_ref().is_none_or(|(object, _)| *object != known.0) {
                 *last = self
                     .array
-                    .locate(&known.0)
+                    .version(&known.0)
                     .ok()
-                    .map(|located| (known.0.clone(), located.version));
+                    .map(|version| (known.0.clone(), version));
             }
             last.as_ref() == Some(known)
         })
@@ -154,7 +153,7 @@ impl Volume {
         let Some(object) = chunks.first().map(|chunk| self.array.object_of(chunk)) else {
             return Ok(Vec::new());
         };
-        let stored = self.fetch(&object, &chunks)?;
+        let stored = self.array.read(&object, &chunks)?;
         let load = |(chunk, encoded): (&Position, Result<Option<Bytes>>)| {
             let voxels = encoded?
                 .map(|encoded| self.decode(chunk, &encoded))
@@ -208,7 +207,7 @@ impl Volume {
             for chunks in chunks.chunk_by(|a, b| self.array.object_of(a) == self.array.object_of(b))
             {
                 let object = self.array.object_of(&chunks[0]);
-                let stored = self.fetch(&object, chunks)?;
+                let stored = self.array.read(&object, chunks)?;
                 versions.push((object, stored.version));
                 for (chunk, encoded) in chunks.iter().zip(stored.chunks) {
                     let Some(encoded) = encoded? else {
@@ -258,28 +257,6 @@ impl Volume {
             content: Content::Disk(extent),
             versions,
         })
-    }
-
-    /// Encoded chunks of one object, from one version of it.
-    pub(super) fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
-        let stored = retry_conflicts(|| self.array.fetch(object, chunks))?;
-        if stored.version.is_none() && self.had_folder {
-            self.check_reachable(object)?;
-        }
-        Ok(stored)
-    }
-
-    /// An object is not found, and yet not absent, if a folder on its way is gone or has become a file.
-    fn check_reachable(&self, object: &[u64]) -> Result<()> {
-        let storage = self.array.storage();
-        if !storage.is_directory(self.array.directory())? {
-            fail!(
-                Io,
-                "{}: this folder is gone; put it back, or reconnect its disk",
-                self.array.address()
-            );
-        }
-        storage.version(&self.array.object_key(object)).map(drop)
     }
 
     pub(super) fn decode(&self, chunk: &[u64], encoded: &Bytes) -> Result<Buffer> {

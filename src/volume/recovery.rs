@@ -434,7 +434,7 @@ fn judge(
             return Ok(Base::Unknown);
         };
         let storage = volume.array.storage();
-        let now = volume.array.locate(object)?;
+        let now = volume.array.sink()?.locate(object)?;
         let present = Base::from(now.version.clone());
         let is_unchanged = match &trail.base {
             Some(Base::Unknown) => {

@@ -180,7 +180,7 @@ impl Volume {
     }
 
     fn apply_metadata_edit(&self) -> Result<()> {
-        retry_conflicts(|| match self.array.metadata_edit()? {
+        retry_conflicts(|| match self.array.sink()?.metadata_edit()? {
             Some(edit) => self
                 .array
                 .storage()
@@ -218,7 +218,7 @@ impl Round<'_> {
         let volume = self.volume;
         let lookups = if volume.is_remote() { self.requests } else { 1 };
         let located = fan_out(lookups, numbers, |number| {
-            volume.array.locate(&self.changes[*number].object)
+            volume.array.sink()?.locate(&self.changes[*number].object)
         });
         let mut tasks = Vec::new();
         for (member, (number, old)) in numbers.iter().zip(&located).enumerate() {
@@ -295,9 +295,14 @@ impl Round<'_> {
         let (volume, engine) = (self.volume, &self.volume.engine);
         let bases = volume.fetch_bases(batch, lookups);
         let _permit = engine.encoders.acquire();
-        let encode = |(task, voxels): (&Task, Result<Buffer>)| {
+        let olds = bases.clone();
+        let encode = |((task, voxels), old): ((&Task, Result<Buffer>), Result<Option<Bytes>>)| {
             let voxels = voxels?;
-            let encoded = volume.array.encode(&task.chunk, &voxels);
+            let encoded =
+                volume
+                    .array
+                    .sink()?
+                    .encode(&task.chunk, &voxels, old.ok().flatten().as_ref());
             let encoded = encoded
                 .map_err(|cause| cause.within(volume.array.storage().address(&task.old.key)))?;
             engine.counters.chunks_encoded.fetch_add(1, Relaxed);
@@ -310,6 +315,7 @@ impl Round<'_> {
         batch
             .iter()
             .zip(volume.compose(batch, bases))
+            .zip(olds)
             .map(encode)
             .collect()
     }
@@ -341,7 +347,7 @@ impl Round<'_> {
                 array.storage().address(&old.key)
             ));
         }
-        let write = &mut |sink: &mut dyn Sink| array.assemble(old, staging, sink);
+        let write = &mut |sink: &mut dyn Sink| array.sink()?.assemble(old, staging, sink);
         let staged = &mut |receipt| self.witness.staged(number, receipt);
         let expected = old.version.as_ref();
         array.storage().replace(

@@ -38,13 +38,14 @@ impl Strips {
         let factors: Position = (0..cells.len())
             .map(|along| if along == axis { chunks } else { 1 })
             .collect();
-        (!array.storage().is_remote() && !is_lent(1) && (is_lent(chunks) || chunks == cells[axis]))
-            .then(|| Self {
+        (!array.is_remote() && !is_lent(1) && (is_lent(chunks) || chunks == cells[axis])).then(
+            || Self {
                 grid: about.grid.coarsened(&factors),
                 axis,
                 chunks,
                 are_used: false.into(),
-            })
+            },
+        )
     }
 
     /// Whether a reader of `file` needs whole strips of `layer`, and enough to keep `threads` busy.

@@ -421,7 +421,7 @@ impl Volume {
             objects,
             |object| {
                 let located = (!is_down.load(Relaxed))
-                    .then(|| briefly(|| self.array.locate(object)).ok())
+                    .then(|| briefly(|| self.array.sink()?.locate(object)).ok())
                     .flatten();
                 is_down.fetch_or(located.is_none() && self.is_remote(), Relaxed);
                 located.map_or(Base::Unknown, |located| located.version.into())

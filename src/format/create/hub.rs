@@ -39,7 +39,7 @@ pub(super) fn set_level(
     documents: &mut Documents,
     level: &Level,
 ) -> Result<String> {
-    if image.finest.sample_rank().is_some() {
+    if image.finest.description().sample_rank.is_some() {
         fail!(
             Unsupported,
             "its samples differ in shape; import them with --pad"

@@ -17,7 +17,7 @@ use crate::format::ranges::{self, IndexCache, Object};
 use crate::format::{ChangedChunks, Located, StoredChunks};
 use crate::index::{Position, Region};
 use crate::limits::MAX_CHUNKS_PER_OBJECT;
-use crate::storage::{Sink, Storage};
+use crate::storage::{ObjectWriter, Storage};
 
 const INDEX_CACHE_BYTES: usize = 32 << 20;
 /// An id, a gap and a size.
@@ -289,7 +289,7 @@ impl Sharding {
         storage: &dyn Storage,
         old: &Located,
         changed: &dyn ChangedChunks,
-        sink: &mut dyn Sink,
+        sink: &mut dyn ObjectWriter,
     ) -> Result<()> {
         let places = changed
             .indexes()

@@ -10,7 +10,7 @@ use crate::error::{IoContext, Result, fail};
 use crate::format::compression::Compression;
 use crate::format::ranges::Object;
 use crate::index::Dtype;
-use crate::storage::Sink;
+use crate::storage::ObjectWriter;
 
 pub(super) const HEADER_BYTES: u64 = 16;
 const MAGIC: &[u8] = b"WKW\x01";
@@ -220,7 +220,7 @@ pub(super) struct Rebuild<'a> {
 }
 
 impl Rebuild<'_> {
-    pub(super) fn write(&self, sink: &mut dyn Sink) -> Result<()> {
+    pub(super) fn write(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
         sink.write_all(&self.header.bytes()).at(&self.address)?;
         if self.header.is_raw() {
             self.write_raw(sink)
@@ -239,7 +239,7 @@ impl Rebuild<'_> {
             })
     }
 
-    fn write_raw(&self, sink: &mut dyn Sink) -> Result<()> {
+    fn write_raw(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
         let start_of = |number: u64| HEADER_BYTES + number * self.header.block_bytes();
         let mut written = HEADER_BYTES;
         let mut put = |start: u64, bytes: &[u8], skip_zeros: bool| {
@@ -279,7 +279,7 @@ impl Rebuild<'_> {
         put(start_of(self.header.block_count()) - 1, &[0], false)
     }
 
-    fn write_compressed(&self, sink: &mut dyn Sink) -> Result<()> {
+    fn write_compressed(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
         let empty = match self.old {
             None => Compression::Lz4Block.compress(&vec![0; self.header.block_bytes() as usize])?,
             Some(_) => Vec::new(),

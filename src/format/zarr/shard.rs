@@ -14,7 +14,7 @@ use crate::format::ranges::{IndexCache, Object};
 use crate::format::{ChangedChunks, Description, Located, StoredChunks, json};
 use crate::index::{Dtype, Grid, Placement, Position, Region, Selection, element_count, fill};
 use crate::limits::MAX_CHUNKS_PER_OBJECT;
-use crate::storage::{Part, Sink, Storage, Version};
+use crate::storage::{ObjectWriter, Part, Storage, Version};
 
 const INDEX_CACHE_BYTES: usize = 16 << 20;
 const ABSENT: [u64; 2] = [u64::MAX; 2];
@@ -110,8 +110,8 @@ impl Layout {
     fn write(
         &self,
         name: &str,
-        sink: &mut dyn Sink,
-        mut write_chunk: impl FnMut(usize, &mut dyn Sink) -> Result<Option<u64>>,
+        sink: &mut dyn ObjectWriter,
+        mut write_chunk: impl FnMut(usize, &mut dyn ObjectWriter) -> Result<Option<u64>>,
     ) -> Result<()> {
         let mut offset = if self.index_first {
             sink.seek(SeekFrom::Start(self.index_len)).at(name)?
@@ -340,7 +340,7 @@ impl Shards {
         old: &Located,
         changed: &dyn ChangedChunks,
         at_most: u64,
-        sink: &mut dyn Sink,
+        sink: &mut dyn ObjectWriter,
     ) -> Result<()> {
         let (key, indexes) = (&old.key, changed.indexes());
         let name = storage.address(key);
