@@ -73,14 +73,22 @@ impl Plan {
             Signals::new([SIGTERM, SIGINT].into_iter().chain(hangup)).at("signal handlers")?;
         let mount = self.start(source)?;
         let stop = mount.stopper();
-        std::thread::spawn(move || signals.forever().for_each(|_| stop()));
+        std::thread::spawn(move || {
+            for _ in signals.forever() {
+                stop();
+            }
+        });
         // Staying would keep the launcher's file system busy.
         let _ = std::env::set_current_dir("/");
-        mount.warnings().iter().for_each(output::complain);
+        for warning in mount.warnings() {
+            output::complain(warning);
+        }
         announce();
         let failures = mount.wait();
         // After a plain umount, nobody else is there to be told.
-        failures.iter().for_each(|failure| logging::keep(failure));
+        for failure in failures {
+            logging::keep(failure);
+        }
         Ok(output::conclude(failures))
     }
 
@@ -106,11 +114,9 @@ impl Plan {
             .stdout(Stdio::piped())
             .spawn()
             .at("the daemon")?;
-        daemon
-            .stdin
-            .take()
-            .map_or(Ok(()), |mut input| input.write_all(&plan))
-            .at("the daemon")?;
+        if let Some(mut input) = daemon.stdin.take() {
+            input.write_all(&plan).at("the daemon")?;
+        }
         let line = daemon
             .stdout
             .take()
@@ -150,7 +156,10 @@ pub(super) fn run(mountpoint: PathBuf) -> Result<ExitCode> {
         });
     }
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
-    let report = |report: Report| drop(output::print(serde_json::json!(report)));
+    let report = |report: Report| {
+        // If the launcher has gone, the mount goes on without it.
+        let _ = output::print(serde_json::json!(report));
+    };
     let outcome = plan.serve(|| {
         // No sooner: autofs makes every process group but its own wait at the mount point until
         // something is mounted there, so the daemon would wait for itself.

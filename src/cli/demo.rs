@@ -7,7 +7,7 @@ use ndarray::Array3;
 use serde_json::json;
 
 use super::mount::Flags;
-use super::output::print;
+use super::output::{print, quoted};
 use crate::error::{IoContext, Result, error};
 use crate::{Selection, Store};
 
@@ -45,15 +45,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         .carry_out()?;
     let _ = scratch.keep();
 
-    let quote = |word: &Path| {
-        shlex::try_quote(&word.to_string_lossy())
-            .map(String::from)
-            .unwrap_or_default()
-    };
-    let (program, mnt) = (
-        quote(Path::new(&std::env::args_os().next().unwrap_or_default())),
-        quote(&mountpoint),
-    );
+    let program = quoted(Path::new(&std::env::args_os().next().unwrap_or_default()));
+    let mnt = quoted(&mountpoint);
     print(format_args!(
         "A sample volume ({} slices of {} x {}, uint16) is in {}\nand is mounted writable on {mnt}\n\n\
          Try:\n  \

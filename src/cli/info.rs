@@ -46,19 +46,15 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         ))?;
         return Ok(ExitCode::SUCCESS);
     }
-    print_lines(
-        [source.address()]
-            .into_iter()
-            .chain(paths.is_empty().then(|| "  no datasets".to_owned())),
-    )?;
+    print_lines([source.address()])?;
+    if paths.is_empty() {
+        print("  no datasets")?;
+    }
     for (index, path) in paths.iter().enumerate() {
         let (mut lines, margin) = branches(&paths, index);
-        let details = details(fields(path)).at(path)?;
-        lines.extend(
-            details
-                .iter()
-                .map(|(label, text)| format!("{margin}  {label:<11} {text}")),
-        );
+        for (label, text) in details(fields(path)).at(path)? {
+            lines.push(format!("{margin}  {label:<11} {text}"));
+        }
         if !print_lines(lines)? {
             break;
         }
@@ -121,58 +117,25 @@ fn details(fields: Value) -> serde_json::Result<Vec<(&'static str, String)>> {
         HumanBytes(bytes)
     );
     let mut chunks = extent(&dataset.chunks, &dataset.stored_axes);
-    chunks.extend(
-        dataset
-            .shards
-            .iter()
-            .map(|shards| format!(", in shards of {}", extent(shards, &[]))),
-    );
-    let calibrated = dataset
-        .axes
-        .iter()
-        .zip(&dataset.voxel_size)
-        .zip(&dataset.unit);
-    let sizes: Vec<String> = calibrated
-        .filter_map(|((axis, size), unit)| {
-            let unit = unit.as_deref().unwrap_or_default();
-            let unit = Unit::parse(unit).map_or(unit, |length| length.symbol());
-            Some(format!("{axis} {} {unit}", (*size)?).trim_end().to_owned())
-        })
-        .collect();
+    if let Some(shards) = &dataset.shards {
+        chunks += &format!(", in shards of {}", extent(shards, &[]));
+    }
+    let format = format!("{}, codec {}", dataset.format, dataset.codec);
     let mut details = vec![
         ("shape", shape),
-        (
-            "voxel size",
-            if sizes.is_empty() {
-                "not stated".to_owned()
-            } else {
-                sizes.join(", ")
-            },
-        ),
+        ("voxel size", voxel_size(&dataset)),
         ("chunks", chunks),
-        (
-            "format",
-            format!("{}, codec {}", dataset.format, dataset.codec),
-        ),
+        ("format", format),
     ];
-    details.extend(
-        dataset
-            .crop
-            .iter()
-            .map(|crop| ("data in", join(&dataset.path, crop))),
-    );
-    details.extend(
-        dataset
-            .read_only
-            .iter()
-            .map(|reason| ("read-only", reason.clone())),
-    );
-    details.extend(
-        dataset
-            .warning
-            .iter()
-            .map(|cause| ("warning", cause.clone())),
-    );
+    if let Some(crop) = &dataset.crop {
+        details.push(("data in", join(&dataset.path, crop)));
+    }
+    if let Some(reason) = &dataset.read_only {
+        details.push(("read-only", reason.clone()));
+    }
+    if let Some(warning) = &dataset.warning {
+        details.push(("warning", warning.clone()));
+    }
     if dataset.stale {
         details.push((
             "stale",
@@ -185,8 +148,29 @@ fn details(fields: Value) -> serde_json::Result<Vec<(&'static str, String)>> {
     Ok(details)
 }
 
+/// `z 0.5 um, y 0.25 um, x 0.25 um`.
+fn voxel_size(dataset: &Dataset) -> String {
+    let mut sizes = Vec::new();
+    for (index, axis) in dataset.axes.iter().enumerate() {
+        let Some(Some(size)) = dataset.voxel_size.get(index) else {
+            continue;
+        };
+        match dataset.unit.get(index) {
+            Some(Some(unit)) => {
+                let symbol = Unit::parse(unit).map_or(unit.as_str(), |length| length.symbol());
+                sizes.push(format!("{axis} {size} {symbol}"));
+            }
+            _ => sizes.push(format!("{axis} {size}")),
+        }
+    }
+    if sizes.is_empty() {
+        return "not stated".to_owned();
+    }
+    sizes.join(", ")
+}
+
 /// `64 x 256 x 256 (z, y, x)`.
-fn extent(lengths: &[u64], axes: &[String]) -> String {
+pub(super) fn extent(lengths: &[u64], axes: &[String]) -> String {
     let product = lengths
         .iter()
         .map(u64::to_string)

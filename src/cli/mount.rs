@@ -1,5 +1,6 @@
 //! `slicefs mount`, the flags that it shares with `run`, and its other spelling, `mount.slicefs`.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -7,6 +8,8 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser};
 
 use super::daemon::Plan;
+use super::greeting::greeting;
+use super::output::print_lines;
 use super::units::{parse_seconds, parse_size, parse_umask};
 use crate::error::{IoContext, Result, fail};
 use crate::fuse::Options;
@@ -204,7 +207,12 @@ impl Flags {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    args.flags.plan(args.source, args.mountpoint)?.carry_out()
+    let plan = args.flags.plan(args.source, args.mountpoint)?;
+    let status = plan.carry_out()?;
+    if !plan.is_foreground && std::io::stdout().is_terminal() {
+        print_lines(greeting(&plan.source, &plan.mountpoint))?;
+    }
+    Ok(status)
 }
 
 /// Mount a chunked volume for mount(8), fstab, systemd or autofs

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -26,13 +27,19 @@ pub(super) fn print(text: impl Display) -> Result<bool> {
 
 /// Prints lines that may hold text from a store.
 pub(super) fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<bool> {
-    write(
-        lines
-            .into_iter()
-            .map(|line| printable(&line) + "\n")
-            .collect::<String>()
-            .as_bytes(),
-    )
+    let mut text = String::new();
+    for line in lines {
+        text += &printable(&line);
+        text.push('\n');
+    }
+    write(text.as_bytes())
+}
+
+/// A path as it is typed in a shell.
+pub(super) fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    // Only a zero byte cannot be quoted, and no path has one.
+    shlex::try_quote(&text).unwrap_or_default().into_owned()
 }
 
 pub(super) fn complain(message: impl Display) {
@@ -43,7 +50,9 @@ pub(super) fn complain(message: impl Display) {
 
 /// Prints each failure, and gives the exit status for them.
 pub(super) fn conclude(failures: &[impl Display]) -> ExitCode {
-    failures.iter().for_each(complain);
+    for failure in failures {
+        complain(failure);
+    }
     if failures.is_empty() {
         ExitCode::SUCCESS
     } else {

@@ -16,6 +16,7 @@ use super::daemon::is_ignored;
 use super::mount::Flags;
 use super::output::complain;
 use crate::error::{IoContext, Result, error};
+use crate::fuse::Mount;
 
 type Signals = SignalsInfo<WithRawSiginfo>;
 
@@ -47,20 +48,23 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         .tempdir()
         .at("a mount point in $TMPDIR")?
         .keep();
-    let status = plan.start(source).and_then(|mount| {
-        mount.warnings().iter().for_each(complain);
-        let status = supervise(&args.command, mount.path(), &mut signals);
-        let stored = mount.unmount().inspect_err(|error| complain(error));
-        status.map(|status| {
-            if status == 0 && stored.is_err() {
-                1
-            } else {
-                status
-            }
-        })
-    });
+    let mounted = plan.start(source);
+    let status = mounted.and_then(|mount| run_and_unmount(mount, &args.command, &mut signals));
     let _ = std::fs::remove_dir(&plan.mountpoint);
     status.map(ExitCode::from)
+}
+
+/// The command's status, or 1 if it succeeded and something was not stored.
+fn run_and_unmount(mount: Mount, command: &[OsString], signals: &mut Signals) -> Result<u8> {
+    for warning in mount.warnings() {
+        complain(warning);
+    }
+    let status = supervise(command, mount.path(), signals);
+    if let Err(error) = mount.unmount() {
+        complain(error);
+        return Ok(status?.max(1));
+    }
+    status
 }
 
 /// Runs the command, and gives its status as a shell would.

@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
 use super::output::{print, print_lines};
+use super::prometheus;
 use crate::error::Result;
 use crate::fuse::control::{self, Request};
 use crate::fuse::table::{self, Mounted};
@@ -21,22 +22,41 @@ pub(super) struct Args {
     /// Print JSON for scripts
     #[arg(long)]
     json: bool,
+    /// Print the numbers for a Prometheus node exporter's text file
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    if let Some(mountpoint) = args.mountpoint {
-        let mounted = super::control::find(&mountpoint)?;
-        let status = ask(&mounted)?;
-        if args.json {
-            print(format_args!("{:#}", json!(status)))
-        } else {
-            print_lines(explain(&mounted, &status))
-        }?;
-        return Ok(ExitCode::SUCCESS);
+    let mounts = match &args.mountpoint {
+        Some(mountpoint) => vec![super::control::find(mountpoint)?],
+        None => own_mounts()?,
+    };
+    if args.prometheus {
+        let mut answers = Vec::new();
+        for mounted in mounts {
+            let status = ask(&mounted).ok().map(|status| json!(status));
+            answers.push((mounted, status));
+        }
+        print(prometheus::render(&answers).trim_end())?;
+    } else if args.mountpoint.is_none() {
+        list(&mounts, args.json)?;
+    } else if args.json {
+        print(format_args!("{:#}", json!(ask(&mounts[0])?)))?;
+    } else {
+        print_lines(explain(&mounts[0], &ask(&mounts[0])?))?;
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn own_mounts() -> Result<Vec<Mounted>> {
     let mut mounts = table::all()?;
     mounts.retain(|mounted| mounted.owner == rustix::process::geteuid().as_raw());
-    if args.json {
+    Ok(mounts)
+}
+
+fn list(mounts: &[Mounted], as_json: bool) -> Result<()> {
+    if as_json {
         let describe = |mounted: &Mounted| {
             let alive = !control::is_dead(mounted);
             json!({"mountpoint": mounted.path.to_string_lossy(), "source": mounted.source, "alive": alive})
@@ -50,7 +70,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     } else {
         print_lines(mounts.iter().map(summarize))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn ask(mounted: &Mounted) -> Result<Status> {
@@ -68,15 +88,17 @@ fn access(status: &Status) -> &'static str {
 fn summarize(mounted: &Mounted) -> String {
     let notes = match ask(mounted) {
         Ok(status) => {
-            let notes = [
-                Some(access(&status).to_owned()),
-                (status.pending_bytes > 0)
-                    .then(|| format!("{} pending", HumanBytes(status.pending_bytes))),
-                (!status.rejected.is_empty())
-                    .then(|| format!("{} rejected", status.rejected.len())),
-                (!status.errors.is_empty()).then(|| "has errors".to_owned()),
-            ];
-            notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
+            let mut notes = access(&status).to_owned();
+            if status.pending_bytes > 0 {
+                notes += &format!(", {} pending", HumanBytes(status.pending_bytes));
+            }
+            if !status.rejected.is_empty() {
+                notes += &format!(", {} rejected", status.rejected.len());
+            }
+            if !status.errors.is_empty() {
+                notes += ", has errors";
+            }
+            notes
         }
         Err(_) if control::is_dead(mounted) => "its daemon has died; mount it again".to_owned(),
         Err(_) => "its daemon cannot be reached from here".to_owned(),
@@ -131,8 +153,12 @@ fn explain(mounted: &Mounted, status: &Status) -> Vec<String> {
         ),
         ("errors:   the most recent last", &status.errors),
     ] {
-        lines.extend((!messages.is_empty()).then(|| heading.to_owned()));
-        lines.extend(messages.iter().map(|message| format!("  {message}")));
+        if !messages.is_empty() {
+            lines.push(heading.to_owned());
+        }
+        for message in messages {
+            lines.push(format!("  {message}"));
+        }
     }
     lines
 }

@@ -107,18 +107,8 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
     let _answering = answering.read();
     let (done, is_done) = mpsc::channel::<()>();
     let outcome = std::thread::scope(|scope| {
-        scope.spawn(move || {
-            while is_done.recv_timeout(PROGRESS_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
-                && send(
-                    stream,
-                    &Reply {
-                        status: shared.tree.status(),
-                        failures: None,
-                    },
-                )
-                .is_ok()
-            {}
-        });
+        scope.spawn(move || send_progress(stream, shared, &is_done));
+        // Dropped when the request has its outcome, which ends the progress.
         let _done = done;
         match request {
             Request::Status => Ok(Vec::new()),
@@ -134,6 +124,18 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
             failures,
         },
     )
+}
+
+fn send_progress(stream: &UnixStream, shared: &Shared, is_done: &mpsc::Receiver<()>) {
+    while is_done.recv_timeout(PROGRESS_EVERY) == Err(mpsc::RecvTimeoutError::Timeout) {
+        let progress = Reply {
+            status: shared.tree.status(),
+            failures: None,
+        };
+        if send(stream, &progress).is_err() {
+            return;
+        }
+    }
 }
 
 fn connect(mounted: &Mounted) -> Option<UnixStream> {

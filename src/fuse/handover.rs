@@ -85,12 +85,14 @@ pub(crate) fn wait_for_unmounted(state: &StateDir, source: Option<&str>) {
         let Some((mountpoint, theirs)) = read(notice, &boot) else {
             return false;
         };
-        let is_unmounted = || {
-            table::all().is_ok_and(|mounts| mounts.iter().all(|mounted| mounted.path != mountpoint))
-        };
-        source.is_none_or(|ours| theirs.starts_with(ours) || Path::new(ours).starts_with(&theirs))
-            && (notice.extension() == Some(ENDING.as_ref())
-                || (started.elapsed() < PATIENCE && is_unmounted()))
+        if let Some(ours) = source
+            && !theirs.starts_with(ours)
+            && !Path::new(ours).starts_with(&theirs)
+        {
+            return false;
+        }
+        let is_publishing = notice.extension() == Some(ENDING.as_ref());
+        is_publishing || (started.elapsed() < PATIENCE && is_unmounted(&mountpoint))
     };
     let entries = fs::read_dir(state.path().join(FOLDER))
         .into_iter()
@@ -108,19 +110,25 @@ pub(crate) fn wait_for_unmounted(state: &StateDir, source: Option<&str>) {
     }
 }
 
+fn is_unmounted(mountpoint: &Path) -> bool {
+    table::all().is_ok_and(|mounts| mounts.iter().all(|mounted| mounted.path != mountpoint))
+}
+
 /// The mount point and source of a living daemon on this host. A dead one's notice is deleted.
 fn read(notice: &Path, boot: &str) -> Option<(PathBuf, PathBuf)> {
-    match File::open(notice).ok()?.try_lock_shared() {
-        Err(TryLockError::WouldBlock)
-            if notice.file_name()?.as_bytes().starts_with(boot.as_bytes()) =>
-        {
-            let text = fs::read(notice).ok()?;
-            let mut fields = text
-                .split(|byte| *byte == 0)
-                .map(|field| PathBuf::from(OsStr::from_bytes(field)));
-            fields.next().zip(fields.next())
-        }
-        Ok(()) => fs::remove_file(notice).ok().and(None),
-        Err(_) => None,
+    // Another host's lock may not show here, so its notices are left alone.
+    if !notice.file_name()?.as_bytes().starts_with(boot.as_bytes()) {
+        return None;
     }
+    match File::open(notice).ok()?.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => {}
+        Err(TryLockError::Error(_)) => return None,
+        Ok(()) => {
+            let _ = fs::remove_file(notice);
+            return None;
+        }
+    }
+    let text = fs::read(notice).ok()?;
+    let mut fields = text.split(|byte| *byte == 0).map(OsStr::from_bytes);
+    Some((fields.next()?.into(), fields.next()?.into()))
 }
