@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support.harness import BINARY, PROJECT, mount_table, run, slicefs
 
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 
 
 def script_of(page):
