@@ -3,6 +3,7 @@
 //! Lock order: a file's `state`, then any one of `inodes`, `names`, `writers` and `rejections`.
 //! No two files' states are held together.
 
+mod dataset;
 mod draft;
 mod folder;
 mod gaps;
@@ -43,8 +44,7 @@ pub(crate) struct Tree {
     engine: Arc<Engine>,
     /// `None` in a read-only tree.
     writeback: Option<Arc<WriteBack>>,
-    /// Terms that are applied to every dataset.
-    view: String,
+    mounted: Arc<dataset::Mounted>,
     started: SystemTime,
     inodes: Mutex<Inodes>,
     names: Mutex<names::Names>,
@@ -85,10 +85,15 @@ impl Tree {
         view: &str,
     ) -> Result<Self> {
         let tree = Self {
+            mounted: dataset::Mounted::new(
+                source.clone(),
+                engine.clone(),
+                writeback.is_some(),
+                view,
+            ),
             source,
             engine,
             writeback,
-            view: view.to_owned(),
             started: SystemTime::now(),
             inodes: Mutex::default(),
             names: Mutex::default(),
@@ -118,7 +123,7 @@ impl Tree {
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        self.writeback.is_some()
+        self.mounted.is_writable
     }
 
     fn writeback(&self) -> Result<&WriteBack> {

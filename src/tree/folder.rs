@@ -6,10 +6,11 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 
 use super::Tree;
+use super::dataset::Dataset;
 use super::node::{Directory, Node};
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::{self, Array};
-use crate::index::{Lattice, Position, Selection};
+use crate::index::{Lattice, Selection};
 use crate::storage::{briefly, join};
 use crate::view::{Entry, View, VoxelFile, Voxels};
 use crate::volume::{Loans, Reading, Volume};
@@ -32,8 +33,9 @@ pub(crate) struct ViewFolder {
     /// The reading of the metadata that `view` was made from.
     pub(crate) array: Arc<dyn Array>,
     pub(crate) view: View,
-    /// In the source; `None` below the dataset's own folder.
-    path: Option<String>,
+    pub(crate) dataset: Arc<Dataset>,
+    /// False below the dataset's own folder.
+    is_top: bool,
 }
 
 impl ViewFolder {
@@ -56,27 +58,7 @@ impl ViewFolder {
     }
 
     pub(crate) fn voxels(&self) -> impl Voxels {
-        Reader {
-            volume: &self.volume,
-            reading: None,
-        }
-    }
-}
-
-struct Reader<'a> {
-    volume: &'a Arc<Volume>,
-    reading: Option<Reading<'a>>,
-}
-
-impl Voxels for Reader<'_> {
-    fn read(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
-        self.volume.read_part(selection, out, self.reading, None)
-    }
-
-    fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
-        self.volume
-            .latest_array(self.volume.refresh())?
-            .sample_shape(sample)
+        self.dataset.voxels(None)
     }
 }
 
@@ -100,14 +82,8 @@ impl Target {
             file: &self.source,
             is_sequential,
         });
-        self.file.read(
-            offset,
-            out,
-            &Reader {
-                volume: self.volume(),
-                reading,
-            },
-        )
+        let voxels = self.folder.dataset.voxels(reading);
+        self.file.read(offset, out, &voxels)
     }
 
     /// As [`Self::read`], but where the file shows voxels as they are stored, parts may be left to `loans`.
@@ -204,7 +180,7 @@ pub(super) enum Child {
 impl Tree {
     pub(super) fn open_root(&self) -> Result<Folder> {
         let root = self.reopen_root()?;
-        if matches!(root, Folder::Group(_)) && View::may_be_misspelt(&self.view) {
+        if matches!(root, Folder::Group(_)) && View::may_be_misspelt(&self.mounted.terms) {
             self.check_view()?;
         }
         Ok(root)
@@ -223,33 +199,16 @@ impl Tree {
                         .rev()
                         .map(|name| join(&path, name)),
                 ),
-                Some(format::Node::Array(array)) => match self.view_of(&*array) {
-                    Ok(_) => return Ok(()),
-                    Err(error) => refusal = refusal.or(Some(error)),
-                },
+                Some(format::Node::Array(array)) => {
+                    match Dataset::open(&self.mounted, &path, array).view() {
+                        Ok(_) => return Ok(()),
+                        Err(error) => refusal = refusal.or(Some(error)),
+                    }
+                }
                 _ => {}
             }
         }
         refusal.map_or(Ok(()), Err)
-    }
-
-    fn view_of(&self, array: &dyn Array) -> Result<View> {
-        let about = array.description();
-        let whole = View::new(
-            about.shape(),
-            &about.axes,
-            about.dtype,
-            &about.fill,
-            array.description().sample_rank,
-        );
-        let view = if self.view.is_empty() {
-            Ok(whole)
-        } else {
-            whole.with_terms(&self.view)
-        };
-        view.map_err(|error| {
-            error.within(format_args!("{}: --view {}", array.address(), self.view))
-        })
     }
 
     fn reopen_root(&self) -> Result<Folder> {
@@ -261,23 +220,22 @@ impl Tree {
         Ok(self.source.node(path)?.map(|node| match node {
             format::Node::Group => Folder::Group(path.into()),
             format::Node::Broken(error) => Folder::Broken(error),
-            format::Node::Array(array) => match self.view_of(&*array) {
-                Ok(view) => {
-                    let volume = self
-                        .engine
-                        .watched_volume(&self.source, path, array.clone());
-                    Folder::View(Arc::new(ViewFolder {
-                        volume,
-                        array,
+            format::Node::Array(array) => {
+                let dataset = Dataset::open(&self.mounted, path, array);
+                match dataset.view() {
+                    Ok(view) => Folder::View(Arc::new(ViewFolder {
+                        volume: dataset.volume.clone(),
+                        array: dataset.array.clone(),
                         view,
-                        path: Some(path.to_owned()),
-                    }))
+                        dataset,
+                        is_top: true,
+                    })),
+                    Err(error) => {
+                        self.engine.report(&error);
+                        Folder::Broken(error)
+                    }
                 }
-                Err(error) => {
-                    self.engine.report(&error);
-                    Folder::Broken(error)
-                }
-            },
+            }
         }))
     }
 
@@ -316,13 +274,14 @@ impl Tree {
                         volume: parent.volume.clone(),
                         array: parent.array.clone(),
                         view,
-                        path: None,
+                        dataset: parent.dataset.clone(),
+                        is_top: false,
                     };
                     Some(Child::Folder(Folder::View(Arc::new(folder))))
                 }
                 // A ragged array keeps the sizes of its samples in an array inside it.
                 None => {
-                    match parent.path.as_ref().filter(|_| {
+                    match parent.is_top.then_some(&parent.dataset.path).filter(|_| {
                         parent.array.description().sample_rank.is_some() && !name.starts_with('.')
                     }) {
                         Some(path) => self
