@@ -7,10 +7,10 @@ mod axes;
 pub(crate) mod compression;
 pub(crate) mod create;
 mod description;
-#[allow(dead_code)]
 mod file;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+pub(crate) mod hdf5;
 mod hub;
 mod identity;
 pub(crate) mod json;
@@ -31,7 +31,6 @@ mod zarr;
 
 pub(crate) use array::{Array, ChangedChunks, ChunkSink, Located, MetadataEdit, StoredChunks};
 pub(crate) use description::{Description, Pyramid};
-#[allow(unused_imports)]
 pub(crate) use file::SourceFile;
 pub(crate) use identity::{Continuity, Identity, record_creation};
 pub(crate) use place::Place;

@@ -70,6 +70,10 @@ pub mod fuzzing {
         crate::view::fuzzing::fuzz(data);
     }
 
+    pub fn hdf5(data: &[u8]) {
+        crate::format::hdf5::fuzzing::fuzz(data);
+    }
+
     pub fn zarr(data: &[u8]) {
         crate::format::fuzz_zarr(data);
     }

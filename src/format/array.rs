@@ -48,6 +48,12 @@ pub(crate) trait Array: Send + Sync {
     /// `None` for a format that slicefs only reads. Callers use `sink`.
     fn as_sink(&self) -> Option<&dyn ChunkSink>;
 
+    /// The keys of the files that a dataset inside a file is read from, so that their permissions
+    /// can count. It may have to follow every link. A store's objects all lie in its own folder.
+    fn linked_files(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// The real extent of one sample of a ragged array, along the axes after
     /// [`Description::sample_rank`]. Other arrays are never asked.
     fn sample_shape(&self, _sample: &[u64]) -> Result<Position> {

@@ -7,6 +7,9 @@
 //! parsed from them, are cached by the file's address and version, within the memory budget. So
 //! opening a file again costs one `stat`, for as long as it is unchanged.
 
+#[cfg(any(test, fuzzing))]
+mod memory;
+
 use std::any::{Any, TypeId};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -18,6 +21,8 @@ use super::ranges::Object;
 use crate::budget::Indexes;
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::storage::{Stat, Storage, Version};
+#[cfg(any(test, fuzzing))]
+pub(super) use memory::file_in_memory;
 
 /// Several nodes of a chunk index or a TIFF directory, and yet little to waste on a slow line.
 const BLOCK_BYTES: u64 = 32 << 10;

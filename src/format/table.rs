@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::file::SourceFile;
 use super::source::Member;
-use super::{Node, hub, n5, precomputed, webknossos, wkw, zarr};
+use super::{Node, hdf5, hub, n5, precomputed, webknossos, wkw, zarr};
 use crate::error::Result;
 use crate::storage::Storage;
 
@@ -20,7 +20,7 @@ pub(super) static STORE_FORMATS: &[StoreFormat] = &[
 ];
 
 /// Formats whose datasets lie inside one file, or inside the files that it names.
-pub(super) static FILE_FORMATS: &[FileFormat] = &[];
+pub(super) static FILE_FORMATS: &[FileFormat] = &[hdf5::HDF5, hdf5::BIG_DATA_VIEWER_XML];
 
 pub(super) struct StoreFormat {
     /// The files that show a folder to be part of such a store.
