@@ -37,9 +37,10 @@ def dest(tmp_path):
 
 
 def pytest_generate_tests(metafunc):
-    """`corpus_array` and `corpus_stack` run a test for each entry of the corpus in SLICEFS_CORPUS."""
+    """Each of these arguments runs a test for each entry of the corpus in SLICEFS_CORPUS."""
     for name, listing, label in [
         ("corpus_array", "manifest.json", "{store}:{dataset}"),
+        ("corpus_file", "files/manifest.json", "{store}:{dataset}"),
         ("corpus_stack", "stacks.json", "{stack}"),
     ]:
         if name not in metafunc.fixturenames:

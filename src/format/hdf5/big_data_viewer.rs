@@ -45,7 +45,7 @@ impl BigDataViewer {
         };
         Ok(Self {
             entry: file.clone(),
-            root: Object::root(Container::open(&file.linked(name)?)?)?,
+            root: Object::root(Container::linked(file, name)?)?,
             xml: Ok((file.clone(), xml)),
         })
     }

@@ -54,6 +54,15 @@ impl Container {
         })
     }
 
+    /// The file that `from` names.
+    pub(super) fn linked(from: &SourceFile, name: &str) -> Result<Self> {
+        let file = from.linked(name)?;
+        if find_superblock(&file)?.is_none() {
+            return Err(damaged(&file, "it has no HDF5 signature"));
+        }
+        Self::open(&file)
+    }
+
     pub(super) fn widths(&self) -> &FormatContext {
         &self.superblock.widths
     }
@@ -210,24 +219,26 @@ pub(super) fn little_endian(bytes: &[u8]) -> u64 {
 }
 
 /// The superblock lies at 0, or behind a user block of 512, 1024, 2048 ... bytes.
-fn find_superblock(file: &SourceFile) -> Result<u64> {
+fn find_superblock(file: &SourceFile) -> Result<Option<u64>> {
     let mut start = 0;
     while start < file.len().saturating_sub(8) {
         if file.read(start..start + 8)? == HDF5_SIGNATURE[..] {
-            return Ok(start);
+            return Ok(Some(start));
         }
         start = start.saturating_mul(2).max(512);
     }
-    fail!(
-        Unsupported,
-        "{}: it is not an HDF5 file; HDF4, NetCDF-3 and MATLAB files older than 7.3 have to be \
-         saved again as HDF5",
-        file.address()
-    )
+    Ok(None)
 }
 
 fn read_superblock(file: &SourceFile) -> Result<Superblock> {
-    let base = find_superblock(file)?;
+    let Some(base) = find_superblock(file)? else {
+        fail!(
+            Unsupported,
+            "{}: it is not an HDF5 file; HDF4, NetCDF-3 and MATLAB files older than 7.3 have to be \
+         saved again as HDF5",
+            file.address()
+        );
+    };
     let bytes = file.read(base..file.len().min(base + FIRST_READ_BYTES))?;
     let superblock = |sizeof_addr, sizeof_size, root, extension| Superblock {
         base,

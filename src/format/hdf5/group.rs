@@ -200,7 +200,7 @@ fn follow(
         }
         LinkTarget::Soft { target } => (group.clone(), target),
         LinkTarget::External { file, path } => {
-            let container = Container::open(&group.container.file.linked(file)?)?;
+            let container = Container::linked(&group.container.file, file)?;
             (Object::root(container)?, path)
         }
         LinkTarget::UserDefined { link_type, .. } => fail!(

@@ -84,7 +84,7 @@ impl Parts for Volumes {
         let fits = shape.len() == 3 && (stack.is_padded || shape[..] == stack.size);
         if !fits || stack.size.contains(&0) || self.dtype.is_some_and(|usual| usual != dtype) {
             fail!(
-                Unsupported,
+                Corrupt,
                 "{object}: it is {shape:?} {dtype}, unlike the rest of its image; mount it by \
                  this path"
             );

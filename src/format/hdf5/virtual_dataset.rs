@@ -14,7 +14,7 @@ use super::group::require;
 use super::is_lasting;
 use super::mosaic::{Mosaic, Part, Parts, Pattern, first_part};
 use super::object::Object;
-use crate::error::{Result, error, fail};
+use crate::error::{Kind, Result, error, fail};
 use crate::index::{Region, element_count};
 use crate::limits::MAX_FILE_BYTES;
 
@@ -75,7 +75,9 @@ pub(super) fn open(
                 form.coding = model.coding;
             }
         }
-        Err(error) if !is_lasting(&error) => return Err(error),
+        Err(error) if error.kind() == Kind::Unsupported || !is_lasting(&error) => {
+            return Err(error);
+        }
         // Those parts fail when they are read. A chunk that spanned several would fail them all.
         Ok(None) | Err(_) => form.grid.cell[..file_axes.min(1)].fill(1),
     }
@@ -102,7 +104,7 @@ impl Parts for Mappings {
         let mapping = &self.list[number as usize];
         let container = match &*mapping.file {
             "." => self.container.clone(),
-            name => Container::open(&self.container.file.linked(name)?)?,
+            name => Container::linked(&self.container.file, name)?,
         };
         let object = require(&Object::root(container)?, &mapping.dataset)?;
         let dataset = dataset::open(&object, self.opening)?;
