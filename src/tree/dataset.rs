@@ -1,12 +1,18 @@
 //! One dataset of a mount, as the views see it.
 
-use std::sync::Arc;
+mod id_table;
 
-use crate::error::Result;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Source};
-use crate::index::{Position, Selection};
-use crate::view::{View, Voxels};
+use crate::index::{Lattice, Position, Selection};
+use crate::view::{self, IdTable, Level, View, Voxels};
 use crate::volume::{Engine, Reading, Volume};
+use id_table::IdTables;
 
 /// What all the datasets of a mount have in common.
 pub(super) struct Mounted {
@@ -15,6 +21,7 @@ pub(super) struct Mounted {
     pub(super) is_writable: bool,
     /// Terms that are applied to every dataset.
     pub(super) terms: String,
+    id_tables: IdTables,
 }
 
 impl Mounted {
@@ -29,6 +36,7 @@ impl Mounted {
             engine,
             is_writable,
             terms: terms.to_owned(),
+            id_tables: IdTables::default(),
         })
     }
 }
@@ -40,6 +48,17 @@ pub(crate) struct Dataset {
     pub(crate) volume: Arc<Volume>,
     /// The reading of the metadata that its views are made from.
     pub(crate) array: Arc<dyn Array>,
+    /// The coarser levels that files have asked for. Open files know them by their places here, so
+    /// none is ever removed.
+    levels: Mutex<Vec<OpenLevel>>,
+}
+
+#[derive(Clone)]
+struct OpenLevel {
+    /// As the pyramid lists it.
+    key: String,
+    array: Arc<dyn Array>,
+    volume: Arc<Volume>,
 }
 
 impl Dataset {
@@ -50,19 +69,22 @@ impl Dataset {
             mounted: mounted.clone(),
             path: path.to_owned(),
             array,
+            levels: Mutex::default(),
         })
     }
 
     /// What the dataset's own folder shows.
     pub(super) fn view(&self) -> Result<View> {
         let (about, terms) = (self.array.description(), &self.mounted.terms);
-        let whole = View::new(
-            about.shape(),
-            &about.axes,
-            about.dtype,
-            &about.fill,
-            self.array.description().sample_rank,
-        );
+        let whole = View::new(view::Dataset {
+            shape: about.shape().into(),
+            axes: about.axes.clone(),
+            dtype: about.dtype,
+            fill: about.fill.clone(),
+            chunk: about.grid.cell.clone(),
+            channels: about.channels.clone(),
+            sample_rank: about.sample_rank,
+        });
         if terms.is_empty() {
             return Ok(whole);
         }
@@ -78,6 +100,31 @@ impl Dataset {
             reading,
         }
     }
+
+    /// Level `number` of the pyramid that `latest` describes, with its place in `self.levels`.
+    fn level(&self, latest: &dyn Array, number: usize, key: &str) -> Result<(usize, OpenLevel)> {
+        let known = self.levels.lock().clone();
+        if let Some(place) = known.iter().rposition(|level| level.key == key)
+            && let Ok(now) = known[place].volume.latest_array(self.volume.refresh())
+            && now.description().shape() == known[place].array.description().shape()
+        {
+            return Ok((place, known[place].clone()));
+        }
+        let array = latest.open_level(number)?;
+        // The level's own folder gets the same volume, so both see what either has cached or written.
+        let source = Source::at(array.storage().clone(), array.directory().to_owned());
+        let level = OpenLevel {
+            key: key.to_owned(),
+            volume: self
+                .mounted
+                .engine
+                .watched_volume(&source, "", array.clone()),
+            array,
+        };
+        let mut levels = self.levels.lock();
+        levels.push(level.clone());
+        Ok((levels.len() - 1, level))
+    }
 }
 
 struct Reader<'a> {
@@ -89,6 +136,57 @@ impl Voxels for Reader<'_> {
     fn read(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
         let volume = &self.dataset.volume;
         volume.read_part(selection, out, self.reading, None)
+    }
+
+    fn read_level(&self, number: usize, selection: &Selection, out: &mut [u8]) -> Result<()> {
+        let volume = match number.checked_sub(1) {
+            None => self.dataset.volume.clone(),
+            Some(place) => match self.dataset.levels.lock().get(place) {
+                Some(level) => level.volume.clone(),
+                None => fail!(Stale, "the pyramid has changed; open the file again"),
+            },
+        };
+        volume.read(selection, out)
+    }
+
+    fn coarser_levels(&self) -> Result<Vec<Level>> {
+        let latest = self.dataset.volume.latest_array(Duration::MAX)?;
+        let own = self.dataset.array.description();
+        let mut levels = Vec::new();
+        let Some(pyramid) = &latest.description().pyramid else {
+            return Ok(levels);
+        };
+        for (number, key) in pyramid.levels.iter().enumerate().skip(pyramid.level + 1) {
+            let (place, level) = match self.dataset.level(&*latest, number, key) {
+                Ok(found) => found,
+                // Trouble that may pass is no reason to show another file.
+                Err(error) if error.kind() == Kind::Io => return Err(error),
+                Err(error) => {
+                    self.dataset.mounted.engine.report(&error);
+                    continue;
+                }
+            };
+            let about = level.array.description();
+            if about.dtype == own.dtype && about.axes.len() == own.axes.len() {
+                levels.push(Level {
+                    number: place + 1,
+                    shape: about.shape().into(),
+                    axes: about.axes.clone(),
+                });
+            }
+        }
+        Ok(levels)
+    }
+
+    fn id_table(&self, voxels: &Lattice) -> Result<Arc<dyn IdTable>> {
+        let Dataset {
+            mounted,
+            volume,
+            array,
+            ..
+        } = self.dataset;
+        let is_writable = mounted.is_writable && volume.check_writable().is_ok();
+        Ok(mounted.id_tables.get(&**array, voxels, is_writable)?)
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {

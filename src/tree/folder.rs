@@ -94,11 +94,10 @@ impl Target {
         is_sequential: bool,
         loans: &mut Loans,
     ) -> Result<()> {
-        let container = self.file.container();
-        let (first, item_size) = (
-            container.voxel_range().start,
-            container.dtype().size() as u64,
-        );
+        let Some(voxels) = self.file.plain_range() else {
+            return self.read(offset, out, is_sequential);
+        };
+        let (first, item_size) = (voxels.start, self.file.item_size());
         let [start, end] = [offset, offset + out.len() as u64].map(|at| at.saturating_sub(first));
         let is_whole_voxels =
             start < end && start.is_multiple_of(item_size) && end.is_multiple_of(item_size);
@@ -261,7 +260,7 @@ impl Tree {
                 .lookup(name, &parent.voxels())
                 .map_err(unservable)?
             {
-                Some(Entry::Info) => Some(Child::Info),
+                Some(Entry::Info | Entry::Text(_)) => Some(Child::Info),
                 Some(Entry::File(file)) => Some(Child::File(Arc::new(Target {
                     folder: parent.clone(),
                     source: file.source(),

@@ -11,7 +11,6 @@ use super::node::{Attributes, Body, FileState, Ino, Node};
 use super::writers::is_shown_by_view;
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_FILE_BYTES;
-use crate::view::layout::Layout;
 use crate::volume::Loans;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -467,7 +466,7 @@ impl Tree {
 }
 
 fn check_len(target: &Target, len: u64) -> Result<()> {
-    if target.file.container().layout() == Layout::Raw && len > target.file.len() {
+    if target.file.is_raw() && len > target.file.len() {
         fail!(
             TooLarge,
             "a raw file of this view has exactly {} bytes, and cannot grow",
@@ -478,19 +477,11 @@ fn check_len(target: &Target, len: u64) -> Result<()> {
 }
 
 fn changes_header(target: &Target, offset: u64, bytes: &[u8]) -> bool {
-    let container = target.file.container();
-    let mut header = vec![
-        0;
-        container
-            .voxel_range()
-            .start
-            .saturating_sub(offset)
-            .min(bytes.len() as u64) as usize
-    ];
-    if !header.is_empty() {
-        container.read_header(offset, &mut header);
-    }
-    !bytes.starts_with(&header)
+    let Some(voxels) = target.file.plain_range() else {
+        return true;
+    };
+    let mut header = vec![0; voxels.start.saturating_sub(offset).min(bytes.len() as u64) as usize];
+    target.read(offset, &mut header, false).is_err() || !bytes.starts_with(&header)
 }
 
 /// Refuses a save whose first bytes, once a write at `offset` has touched them, are another format's.
@@ -505,5 +496,5 @@ fn check_start(draft: &Draft, target: &Target, offset: u64) -> Result<()> {
     };
     let mut first_bytes = vec![0; start.end.min(LOOKED_AT) as usize];
     draft.read(None, 0, &mut first_bytes)?;
-    target.file.container().check_start(&first_bytes)
+    target.file.check_start(&first_bytes)
 }

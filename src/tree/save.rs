@@ -84,10 +84,12 @@ impl Tree {
             let earlier = std::mem::take(&mut draft.provisional);
             draft.problem = journal_draft(writeback, path, draft, target).err();
             writeback.withdraw(target.volume(), &earlier);
-            let container = target.file.container();
             let is_bare_header = draft.problem.is_some()
                 && draft.old_len == 0
-                && container.is_bare_header(&mut draft.reader(None, 0), draft.len());
+                && target
+                    .file
+                    .unfinished(&mut draft.reader(None, 0), draft.len())
+                    == Some(crate::view::Unfinished::BareHeader);
             (draft.is_changed, draft.is_bare_header) = (false, is_bare_header);
             if draft.problem.is_none()
                 && draft.is_save
@@ -102,7 +104,13 @@ impl Tree {
 
 /// `None` if they cannot be read.
 fn checksum_of_voxels(target: &Target) -> Option<u32> {
-    let (voxels, mut buffer) = (target.file.container().voxel_range(), vec![0; 1 << 20]);
+    let (voxels, mut buffer) = (
+        target
+            .file
+            .plain_range()
+            .unwrap_or(0..target.file.voxel_bytes()),
+        vec![0; 1 << 20],
+    );
     let mut checksum = crc32fast::Hasher::new();
     for start in voxels.clone().step_by(buffer.len()) {
         let len = (voxels.end - start).min(buffer.len() as u64) as usize;
@@ -119,16 +127,16 @@ fn journal_draft(
     target: &Target,
 ) -> Result<()> {
     let (voxels, mut decoded) = (
-        target.file.container().voxel_range(),
+        target
+            .file
+            .plain_range()
+            .unwrap_or(0..target.file.voxel_bytes()),
         Transcript::new(writeback),
     );
     let start = match draft.is_save {
         true => {
             let mut file = BufReader::new(draft.reader(Some(target), 0));
-            let parsed = target
-                .file
-                .container()
-                .parse_save(&mut file, draft.len(), &mut decoded);
+            let parsed = target.file.parse_save(&mut file, draft.len(), &mut decoded);
             decoded.failure.take().map_or(parsed, Err)?
         }
         false => Some(voxels.start),
@@ -151,7 +159,7 @@ fn journal_draft(
     };
 
     let (mut written, mut converted) = (Vec::new(), Transcript::new(writeback));
-    let item_size = target.file.container().dtype().size() as u64;
+    let item_size = target.file.item_size();
     for range in ranges {
         let Some(extents) = target.file.extents(range.clone()) else {
             let mut bytes: Box<dyn Read> = match start {
@@ -234,8 +242,11 @@ fn complete_voxels(
     target: &Target,
 ) -> Result<Vec<Range<u64>>> {
     let (voxels, item_size) = (
-        target.file.container().voxel_range(),
-        target.file.container().dtype().size() as u64,
+        target
+            .file
+            .plain_range()
+            .unwrap_or(0..target.file.voxel_bytes()),
+        target.file.item_size(),
     );
     let ranges = |draft: &Draft| {
         let counted = |range: &Range<u64>| {

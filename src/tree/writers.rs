@@ -13,7 +13,6 @@ use super::draft::Draft;
 use super::folder::Target;
 use super::node::{FileState, Ino, Node};
 use crate::error::{Result, fail};
-use crate::view::layout::Layout;
 
 const LINGER: Duration = Duration::from_secs(5);
 /// Each lingering draft holds a descriptor and room in the journal.
@@ -133,7 +132,7 @@ impl Writers {
 /// Whether a draft is committed, and its file would read the same without it.
 pub(super) fn is_shown_by_view(draft: &Draft, target: &Target) -> bool {
     let is_plain =
-        target.file.container().layout() == Layout::Raw && target.file.extents(0..0).is_some();
+        target.file.is_raw() && target.file.extents(0..0).is_some();
     is_plain && !draft.is_changed && draft.problem.is_none()
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::term::{Amount, Length};
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::index::{Axis, Scale, Span};
 
 /// Everything here is counted in source positions, so a crop changes none of it.
@@ -30,6 +30,11 @@ pub(super) fn snap(count: f64) -> f64 {
     }
 }
 
+pub(super) fn is_channel_name(name: &str) -> bool {
+    matches!(name, "c" | "channel")
+}
+
+/// The digits that every position along an axis of this length gets in names.
 pub(super) fn width_for(len: u64) -> usize {
     (len.saturating_sub(1).max(1000).ilog10() + 1) as usize
 }
@@ -66,7 +71,7 @@ impl Dimension {
     }
 
     pub(super) fn is_channel(&self) -> bool {
-        matches!(self.name(), "c" | "channel")
+        is_channel_name(self.name())
     }
 
     /// The axis of a file that shows `span` after `padding` voxels of fill.
@@ -96,13 +101,38 @@ impl Dimension {
     pub(super) fn index(&self, span: Span, number: u64) -> Option<u64> {
         let index = if span.step > 0 {
             let distance = number.checked_add(self.zero)?.checked_sub(span.start)?;
-            distance
-                .is_multiple_of(span.step as u64)
-                .then_some(distance / span.step as u64)?
+            if !distance.is_multiple_of(span.step as u64) {
+                return None;
+            }
+            distance / span.step as u64
         } else {
             number
         };
         (index < span.len).then_some(index)
+    }
+
+    /// The crops that select all of `span`, in each way of counting that the axis has.
+    pub(super) fn valid_range(&self, span: Span) -> String {
+        let name = self.name();
+        let edges = |scale: &Scale| {
+            let scale = stepped(scale, span.start as f64, span.step as f64);
+            let [first, last] =
+                [-0.5, span.len as f64 - 0.5].map(|at| scale.centre + at * scale.step);
+            // float32 drops the noise in the last digits.
+            (first.min(last) as f32, first.max(last) as f32)
+        };
+        let mut text = format!("{name}_0..{}", span.len);
+        if self.axis.voxel_offset != 0 {
+            let (low, high) = edges(&self.stored);
+            text += &format!(", or {name}_{}vx..{}vx", low.floor(), high.ceil());
+        }
+        if let Some(scale) = &self.axis.scale
+            && let Some(unit) = scale.length_unit()
+        {
+            let ((low, high), unit) = (edges(scale), unit.symbol());
+            text += &format!(", or {name}_{low}{unit}..{high}{unit}");
+        }
+        text
     }
 
     /// The scale of `span` in which `amount` is given, and the amount in that scale's unit.
@@ -114,15 +144,14 @@ impl Dimension {
             ),
             Amount::Stored(value) => (&self.stored, value as f64),
             Amount::World(Length(value, unit)) => {
-                let calibrated = self
-                    .axis
-                    .scale
-                    .as_ref()
-                    .and_then(|scale| Some((scale, scale.length_unit()?)));
-                let (scale, own) = calibrated.ok_or_else(|| {
-                    let name = self.name();
-                    error!(Invalid, "axis {name} has no voxel size with a unit; declare one first, as in spacing_8nm")
-                })?;
+                let scale = self.axis.scale.as_ref();
+                let (Some(scale), Some(own)) = (scale, scale.and_then(Scale::length_unit)) else {
+                    fail!(
+                        Invalid,
+                        "axis {} has no voxel size with a unit; declare one first, as in spacing_8nm",
+                        self.name()
+                    );
+                };
                 (scale, unit.convert(value, own))
             }
         };
@@ -151,8 +180,9 @@ impl Dimension {
         if !(0.0..span.len as f64).contains(&index) {
             fail!(
                 Invalid,
-                "this coordinate lies outside axis {}; see origin in .info.json",
-                self.name()
+                "this coordinate lies outside axis {}; the whole axis is {}",
+                self.name(),
+                self.valid_range(span)
             );
         }
         Ok(index as u64)
@@ -175,11 +205,13 @@ impl Dimension {
             } else {
                 index.floor() + 1.0
             };
-            *(if is_low == (scale.step > 0.0) {
-                &mut range.start
+            let edge = (edge as u64).min(span.len);
+            // Along a reversed axis, the low coordinate is at the far end.
+            if is_low == (scale.step > 0.0) {
+                range.start = edge;
             } else {
-                &mut range.end
-            }) = (edge as u64).min(span.len);
+                range.end = edge;
+            }
         }
         Ok(range)
     }

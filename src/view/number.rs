@@ -31,17 +31,44 @@ fn load<const N: usize, T>(bytes: &[u8], number: impl Fn([u8; N]) -> T) -> Vec<T
 }
 
 fn store<const N: usize, T: Copy>(numbers: &[T], out: &mut [u8], voxel: impl Fn(T) -> [u8; N]) {
-    out.as_chunks_mut()
-        .0
-        .iter_mut()
-        .zip(numbers)
-        .for_each(|(out, number)| *out = voxel(*number));
+    for (out, number) in out.as_chunks_mut().0.iter_mut().zip(numbers) {
+        *out = voxel(*number);
+    }
 }
 
 /// The least and greatest value of an integer type.
-fn limits(dtype: Dtype) -> Option<(i128, i128)> {
+pub(super) fn limits(dtype: Dtype) -> Option<(i128, i128)> {
     let (low, high) = with_integer!(dtype, T => (T::MIN.into(), T::MAX.into()), return None);
     Some((low, if dtype == Dtype::Bool { 1 } else { high }))
+}
+
+/// Empty unless `dtype` is an integer type.
+pub(super) fn to_integers(dtype: Dtype, bytes: &[u8]) -> Vec<i128> {
+    with_integer!(
+        dtype,
+        T => load(bytes, |voxel| i128::from(T::from_le_bytes(voxel))),
+        Vec::new()
+    )
+}
+
+/// Saturates. Does nothing unless `dtype` is an integer type.
+pub(super) fn from_integers(dtype: Dtype, numbers: &[i128], out: &mut [u8]) {
+    let Some((low, high)) = limits(dtype) else {
+        return;
+    };
+    with_integer!(
+        dtype,
+        T => store(numbers, out, |number| (number.clamp(low, high) as T).to_le_bytes()),
+        ()
+    );
+}
+
+/// One voxel, for a message.
+pub(super) fn to_text(dtype: Dtype, voxel: &[u8]) -> String {
+    match limits(dtype) {
+        Some(_) => to_integers(dtype, voxel)[0].to_string(),
+        None => to_floats(dtype, voxel)[0].to_string(),
+    }
 }
 
 /// A complex voxel gives two numbers.
@@ -49,9 +76,11 @@ pub(crate) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f64> {
     match dtype {
         Dtype::F16 => load(bytes, |voxel| f16::from_le_bytes(voxel).to_f64()),
         Dtype::F32 | Dtype::C64 => load(bytes, |voxel| f32::from_le_bytes(voxel).into()),
-        _ => {
-            with_integer!(dtype, T => load(bytes, |voxel| T::from_le_bytes(voxel) as f64), load(bytes, f64::from_le_bytes))
-        }
+        _ => with_integer!(
+            dtype,
+            T => load(bytes, |voxel| T::from_le_bytes(voxel) as f64),
+            load(bytes, f64::from_le_bytes)
+        ),
     }
 }
 
@@ -119,17 +148,41 @@ impl Conversion {
         }
     }
 
+    /// The first of the converted `voxels` that several values would be converted to. The lowest
+    /// value of an integer type, which is 0 in most, counts only if `with_lowest`.
+    pub(super) fn first_ambiguous(self, voxels: &[u8], with_lowest: bool) -> Option<&[u8]> {
+        let position = match (limits(self.from), limits(self.to)) {
+            _ if self.is_lossless() => None,
+            (Some(from), Some((low, high))) => {
+                let is_saturated = |value: &i128| {
+                    (*value == high && from.1 > high)
+                        || (with_lowest && *value == low && from.0 < low)
+                };
+                to_integers(self.to, voxels).iter().position(is_saturated)
+            }
+            (Some(_), None) => {
+                // From here on, the type skips whole numbers.
+                let digits = match self.to.size() {
+                    2 => f16::MANTISSA_DIGITS,
+                    4 => f32::MANTISSA_DIGITS,
+                    _ => f64::MANTISSA_DIGITS,
+                };
+                let is_coarse = |value: &f64| value.abs() >= (1u64 << digits) as f64;
+                to_floats(self.to, voxels).iter().position(is_coarse)
+            }
+            // Every value has neighbours that are rounded to it.
+            (None, _) => Some(0),
+        };
+        voxels.chunks(self.to.size()).nth(position?)
+    }
+
     pub(crate) fn run(self, voxels: &[u8], out: &mut [u8]) {
-        for (voxels, out) in voxels
-            .chunks(BLOCK * self.from.size())
-            .zip(out.chunks_mut(BLOCK * self.to.size()))
-        {
-            if let (None, Some(_), Some((low, high))) =
-                (self.range, limits(self.from), limits(self.to))
-            {
+        let are_integers = limits(self.from).is_some() && limits(self.to).is_some();
+        let blocks = voxels.chunks(BLOCK * self.from.size());
+        for (voxels, out) in blocks.zip(out.chunks_mut(BLOCK * self.to.size())) {
+            if are_integers && self.range.is_none() {
                 // Labels have more digits than a float holds.
-                let numbers = with_integer!(self.from, T => load(voxels, |voxel| i128::from(T::from_le_bytes(voxel))), Vec::new());
-                with_integer!(self.to, T => store(&numbers, out, |number| (number.clamp(low, high) as T).to_le_bytes()), ());
+                from_integers(self.to, &to_integers(self.from, voxels), out);
                 continue;
             }
             let mut numbers = to_floats(self.from, voxels);
@@ -153,22 +206,21 @@ impl Conversion {
         if back == voxels {
             return Ok(());
         }
-        let floats = |voxel| to_floats(self.from, voxel);
-        // Zero and NaN each have several spellings.
-        let alike = |a, b| {
-            floats(a)
-                .into_iter()
-                .zip(floats(b))
-                .all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
-        };
-        let mut pairs = voxels
-            .chunks(self.from.size())
-            .zip(back.chunks(self.from.size()));
-        match pairs.find(|(a, b)| a != b && (limits(self.from).is_some() || !alike(a, b))) {
-            Some((voxel, _)) => Err(
-                with_integer!(self.from, T => load(voxel, T::from_le_bytes)[0].to_string(), floats(voxel)[0].to_string()),
-            ),
-            None => Ok(()),
+        let size = self.from.size();
+        for (voxel, returned) in voxels.chunks(size).zip(back.chunks(size)) {
+            if !is_same_value(self.from, voxel, returned) {
+                return Err(to_text(self.from, voxel));
+            }
         }
+        Ok(())
     }
+}
+
+/// Among floats, zero and NaN each have several spellings.
+pub(super) fn is_same_value(dtype: Dtype, a: &[u8], b: &[u8]) -> bool {
+    if a == b || limits(dtype).is_some() {
+        return a == b;
+    }
+    let mut pairs = to_floats(dtype, a).into_iter().zip(to_floats(dtype, b));
+    pairs.all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
 }

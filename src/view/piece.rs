@@ -1,242 +1,279 @@
-//! The slices and tiles of a view: their names, and the files that they are.
+//! Makes the file for one slice, one tile or the whole of a view.
 
 use std::sync::Arc;
 
-use super::layout::{Container, Image, Layout};
+use super::dimension::is_channel_name;
+use super::geometry::span_of;
+use super::layout::{Channels, Container, Image, Layout};
+use super::levels::{self, LevelView};
 use super::{View, VoxelFile, Voxels};
-use crate::error::{Result, error, fail};
-use crate::index::{Cut, Position, Region, Selection, Span, Tiling};
+use crate::error::{Result, fail};
+use crate::index::{Axis, Cut, Position, Region, Selection, Span, Tiling, element_count};
 
-impl View {
-    /// The name of a listed slice or tile.
-    pub(crate) fn name_of(&self, cell: &[u64]) -> String {
-        let mut name = String::with_capacity(32);
-        for (axis, dimension) in self.dimensions.iter().enumerate() {
-            if self.tiling.cuts[axis] == Cut::Whole {
-                continue;
-            }
-            if !name.is_empty() {
-                name.push('_');
-            }
-            name.push_str(dimension.name());
-            let number = dimension.number(self.span(axis), cell[axis] * self.tiling.size(axis));
-            name.extend(
-                (0..dimension.width as u32)
-                    .rev()
-                    .map(|place| char::from(b'0' + (number / 10u64.pow(place) % 10) as u8)),
-            );
-        }
-        name.push_str(if name.is_empty() { "slice." } else { "." });
-        name + self.layout.extension()
-    }
+/// Where one cell's file lies. Everything here has the view's axes, in the view's order.
+pub(super) struct Outline {
+    /// With the halo and the padding.
+    pub(super) shape: Position,
+    /// The box of the file that is not padding, and what that shows.
+    filled: Region,
+    selection: Selection,
+    /// The box of the file that is neither padding nor halo.
+    pub(super) core: Region,
+    /// See [`VoxelFile::saved_box`].
+    saved_box: Region,
+}
 
-    /// The cell that a name without its extension stands for; `None` if it has another form.
-    pub(super) fn cell_named(&self, tiling: &Tiling, stem: &str) -> Result<Option<Position>> {
-        let Some(numbers) = self.numbers_in(tiling, stem) else {
-            return Ok(None);
+pub(super) fn volume(
+    view: &View,
+    layout: &'static Layout,
+    voxels: &dyn Voxels,
+) -> Result<VoxelFile> {
+    let whole = view.geometry.uncut();
+    let selection = view.geometry.selection();
+    file(
+        view,
+        selection,
+        &whole,
+        &whole.cells().start,
+        layout,
+        Some(voxels),
+    )
+}
+
+pub(super) fn fits_as_volume(view: &View, layout: &'static Layout) -> bool {
+    let whole = view.geometry.uncut();
+    let selection = view.geometry.selection();
+    file(view, selection, &whole, &whole.cells().start, layout, None).is_ok()
+}
+
+/// The first listed file, as far as it is known without asking the dataset.
+pub(super) fn first(view: &View, layout: &'static Layout) -> Result<VoxelFile> {
+    let (selection, tiling) = (view.geometry.selection(), &view.tiling);
+    file(view, selection, tiling, &tiling.cells().start, layout, None)
+}
+
+pub(super) fn slice_or_tile(
+    view: &View,
+    tiling: &Tiling,
+    cell: &[u64],
+    layout: &'static Layout,
+    voxels: &dyn Voxels,
+) -> Result<VoxelFile> {
+    if let Some(sample) = ragged_sample(view, tiling, cell, layout, voxels)? {
+        let tiling = Tiling {
+            shape: sample.shape(),
+            cuts: tiling.cuts.clone(),
         };
-        let cell = numbers.into_iter().enumerate().map(|(axis, number)| {
-            if tiling.cuts[axis] == Cut::Whole {
-                return Ok(0);
-            }
-            let (dimension, size) = (&self.dimensions[axis], tiling.size(axis));
-            let index = dimension
-                .index(self.span(axis), number)
-                .filter(|index| index.is_multiple_of(size));
-            index.map(|index| index / size).ok_or_else(|| {
-                error!(
-                    Invalid,
-                    "no slice or tile of this view starts at {} = {number}; list the folder",
-                    dimension.name()
-                )
-            })
-        });
-        cell.collect::<Result<_>>().map(Some)
+        return file(view, &sample, &tiling, cell, layout, None);
     }
+    file(
+        view,
+        view.geometry.selection(),
+        tiling,
+        cell,
+        layout,
+        Some(voxels),
+    )
+}
 
-    fn numbers_in(&self, tiling: &Tiling, stem: &str) -> Option<Position> {
-        let (mut numbers, mut rest, mut separator) = (Position::new(), stem, "");
-        for (dimension, cut) in self.dimensions.iter().zip(&tiling.cuts) {
-            if *cut == Cut::Whole {
-                numbers.push(0);
-                continue;
-            }
-            rest = rest
-                .strip_prefix(separator)?
-                .strip_prefix(dimension.name())?;
-            let (digits, after) =
-                rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
-            if digits.len() < dimension.width
-                || (digits.len() > dimension.width && digits.starts_with('0'))
-            {
-                return None;
-            }
-            numbers.push(digits.parse().ok()?);
-            (rest, separator) = (after, "_");
+/// If `cell` is a slice of one sample of a ragged array: the view's selection, with its rows and
+/// columns cut to that sample's real size.
+fn ragged_sample(
+    view: &View,
+    tiling: &Tiling,
+    cell: &[u64],
+    layout: &Layout,
+    voxels: &dyn Voxels,
+) -> Result<Option<Selection>> {
+    let Some(rank) = view.dataset.sample_rank else {
+        return Ok(None);
+    };
+    if view.geometry.is_tiled() || view.values.is_resampled() {
+        return Ok(None);
+    }
+    let mut real = view.geometry.selection().clone();
+    let padded = real.crop(&tiling.core(cell));
+    let (sample, within) = padded.spans().split_at(rank.min(padded.spans().len()));
+    if sample.iter().any(|span| span.len != 1) {
+        return Ok(None);
+    }
+    let sample: Position = sample.iter().map(|span| span.start).collect();
+    let extent = voxels.sample_shape(&sample)?;
+    let mut ends = within.iter().zip(&extent);
+    let is_outside = ends.any(|(span, &end)| span.below(end).len == 0);
+    if is_outside && !layout.may_be_empty {
+        return Ok(None);
+    }
+    for (&source, cut) in padded.axes().iter().zip(&tiling.cuts) {
+        if *cut != Cut::Each
+            && let Some(source) = source
+            && let Some(&end) = source.checked_sub(rank).and_then(|axis| extent.get(axis))
+        {
+            let end = if is_outside { 0 } else { end };
+            real.set_span(source, real.spans()[source].below(end));
         }
-        (rest == if separator.is_empty() { "slice" } else { "" }).then_some(numbers)
     }
+    Ok(Some(real))
+}
 
-    pub(super) fn volume(&self, layout: Layout) -> Result<VoxelFile> {
-        let shape = self.selection.shape();
-        let whole = Tiling {
-            cuts: shape.iter().map(|_| Cut::Whole).collect(),
-            shape,
+/// `whole` is the view's selection, or a ragged sample's part of it.
+pub(super) fn outline(
+    view: &View,
+    whole: &Selection,
+    tiling: &Tiling,
+    cell: &[u64],
+) -> Result<Outline> {
+    let core = tiling.core(cell);
+    let selection = whole.crop(&core);
+    let mut outline = Outline {
+        shape: core.shape(),
+        filled: Region::whole(&core.shape()),
+        core: Region::whole(&core.shape()),
+        saved_box: view.values.source(&selection).lattice().bounds(),
+        selection,
+    };
+    for (axis, cut) in tiling.cuts.iter().enumerate() {
+        let Cut::Blocks { size, halo } = *cut else {
+            continue;
         };
-        self.file(&self.selection, &whole, &whole.cells().start, layout)
-    }
-
-    pub(super) fn piece(
-        &self,
-        tiling: &Tiling,
-        cell: &[u64],
-        layout: Layout,
-        voxels: &dyn Voxels,
-    ) -> Result<VoxelFile> {
-        let padded = self.file(&self.selection, tiling, cell, layout)?;
-        let Some(rank) = self
-            .sample_rank
-            .filter(|_| !self.is_tiled() && !self.values.is_resampled())
-        else {
-            return Ok(padded);
-        };
-        let (sample, within) = padded
-            .selection
-            .spans()
-            .split_at(rank.min(self.source_shape.len()));
-        if sample.iter().any(|span| span.len != 1) {
-            return Ok(padded);
-        }
-        let extent =
-            voxels.sample_shape(&sample.iter().map(|span| span.start).collect::<Position>())?;
-        let is_outside = within
-            .iter()
-            .zip(&extent)
-            .any(|(span, &end)| span.below(end).len == 0);
-        if is_outside && !matches!(layout, Layout::Raw | Layout::Npy) {
-            // An image file cannot be empty.
-            return Ok(padded);
-        }
-        let mut real = self.selection.clone();
-        for &source in padded.selection.axes().iter().flatten() {
-            if let Some(&end) = source.checked_sub(rank).and_then(|axis| extent.get(axis)) {
-                real.set_span(
-                    source,
-                    real.spans()[source].below(if is_outside { 0 } else { end }),
-                );
+        // A halo reaches past the view's edge, as far as the source goes. `line` is all that it
+        // may reach, and the core is `len` positions of that from `start` on.
+        let (source, span) = (whole.axes()[axis], view.geometry.span(axis));
+        let (line, view_start) = match source {
+            Some(source) if tiling.has_halo() => {
+                span.continued(view.geometry.source_shape()[source])
             }
+            _ => (span, 0),
+        };
+        let (start, len) = (view_start + core.start[axis], outline.shape[axis]);
+        let halo_before = halo.min(start);
+        let wanted_from_start = if view.pad { size } else { len } + halo;
+        let shown = halo_before + wanted_from_start.min(line.len - start);
+        let padding_before = if view.pad { halo - halo_before } else { 0 };
+
+        outline.shape[axis] = if view.pad { size + 2 * halo } else { shown };
+        outline.filled.start[axis] = padding_before;
+        outline.filled.end[axis] = padding_before + shown;
+        outline.core.start[axis] = padding_before + halo_before;
+        outline.core.end[axis] = padding_before + halo_before + len;
+        let Some(source) = source else { continue };
+        let part = Span {
+            start: start - halo_before,
+            step: 1,
+            len: shown,
+        };
+        outline.selection.set_span(source, line.compose(part));
+        if !view.values.is_resampled() {
+            let skipped = span.step.unsigned_abs() - 1;
+            let next_tile = outline.saved_box.end[source].saturating_add(skipped);
+            outline.saved_box.end[source] = next_tile.min(span.ascending().end());
         }
-        self.file(
-            &real,
-            &Tiling {
-                shape: real.shape(),
-                cuts: tiling.cuts.clone(),
-            },
-            cell,
-            layout,
+    }
+    if element_count(&outline.shape).is_none() {
+        fail!(
+            Unsupported,
+            "a padded tile of {:?} voxels is too large for a file; use smaller tiles",
+            outline.shape
+        );
+    }
+    Ok(outline)
+}
+
+/// What the dataset says about the channels in `selection`, which has the view's axes.
+pub(super) fn channels(view: &View, selection: &Selection) -> Option<Channels> {
+    let dataset = &view.dataset;
+    let is_channel = |axis: &Axis| is_channel_name(&axis.name);
+    let stored_axis = dataset.axes.iter().position(is_channel);
+    if dataset.channels.len() as u64 != stored_axis.map_or(1, |axis| dataset.shape[axis]) {
+        return None;
+    }
+    let span = stored_axis.map_or(Span::whole(1), |axis| selection.spans()[axis]);
+    // `axes_` may have given the name `c` to another axis, or another name to the channels.
+    let is_meaningful = match view.geometry.channel_axis() {
+        Some(axis) => stored_axis.is_some() && selection.axes()[axis] == stored_axis,
+        None => span.len == 1,
+    };
+    let is_in_range = span.ascending().end() <= dataset.channels.len() as u64;
+    (is_meaningful && is_in_range).then(|| Channels {
+        dataset: dataset.clone(),
+        span,
+        has_ranges: view.values.keeps_meaning(),
+    })
+}
+
+/// Without `voxels`, the file has no coarser levels.
+fn file(
+    view: &View,
+    whole: &Selection,
+    tiling: &Tiling,
+    cell: &[u64],
+    layout: &'static Layout,
+    voxels: Option<&dyn Voxels>,
+) -> Result<VoxelFile> {
+    let geometry = &view.geometry;
+    let outline = outline(view, whole, tiling, cell)?;
+    let (dropped, present): (Vec<usize>, Vec<usize>) =
+        (0..outline.shape.len()).partition(|&axis| tiling.cuts[axis] == Cut::Each);
+    let shown_axis = |axis: usize| {
+        let span = span_of(&outline.selection, axis);
+        geometry.dimensions()[axis].shown(span, outline.filled.start[axis])
+    };
+    let mut spatial = geometry.spatial_axes().into_iter();
+    let cut_from = spatial.rfind(|axis| dropped.contains(axis)).map(shown_axis);
+
+    let mut levels = Vec::new();
+    if layout.holds_levels
+        && let Some(voxels) = voxels
+        && view.values.works_on_levels()
+        && outline.filled == Region::whole(&outline.shape)
+        && let [.., rows, columns] = present[..present.len() - usize::from(geometry.is_rgb())]
+        && let [Some(rows), Some(columns)] = [rows, columns].map(|axis| whole.axes()[axis])
+    {
+        let coarser = voxels.coarser_levels()?;
+        levels = levels::find(&view.dataset, &coarser, &outline.selection, [rows, columns]);
+    }
+    let image = Image {
+        shape: present.iter().map(|&axis| outline.shape[axis]).collect(),
+        axes: present.iter().map(|&axis| shown_axis(axis)).collect(),
+        dtype: view.values.dtype(),
+        rgb: geometry.is_rgb(),
+        big_endian: view.big_endian,
+        depth: cut_from.or_else(|| geometry.depth().cloned()),
+        channels: channels(view, &outline.selection),
+        coarser_planes: levels.iter().map(LevelView::plane_shape).collect(),
+        has_statistics: view.stats,
+    };
+    let container = Container::new(layout, image)?;
+
+    let order: Vec<usize> = container
+        .order()
+        .iter()
+        .map(|&axis| present[axis])
+        .collect();
+    let in_file_order = |region: &Region| {
+        Region::from_ranges(
+            order
+                .iter()
+                .map(|&axis| region.start[axis]..region.end[axis]),
         )
-    }
-
-    /// The file that shows one cell of `view`, which is the view's selection or a ragged sample's part of it.
-    pub(super) fn file(
-        &self,
-        view: &Selection,
-        tiling: &Tiling,
-        cell: &[u64],
-        layout: Layout,
-    ) -> Result<VoxelFile> {
-        let core = tiling.core(cell);
-        let mut selection = view.crop(&core);
-        let mut saved_box = self.values.source(&selection).lattice().bounds();
-        let mut shape = core.shape();
-        let (mut filled, mut kept) = (Region::whole(&shape), Region::whole(&shape));
-        for (axis, cut) in tiling.cuts.iter().enumerate() {
-            let Cut::Blocks { size, halo } = *cut else {
-                continue;
-            };
-            let source = view.axes()[axis];
-            let span = self.span(axis);
-            let (line, first) = match source {
-                Some(source) if tiling.has_halo() => span.continued(self.source_shape[source]),
-                _ => (span, 0),
-            };
-            let (start, len) = (first + core.start[axis], shape[axis]);
-            let before = halo.min(start);
-            let shown = before + (if self.pad { size } else { len } + halo).min(line.len - start);
-            let padding = if self.pad { halo - before } else { 0 };
-            shape[axis] = if self.pad { size + 2 * halo } else { shown };
-            (filled.start[axis], filled.end[axis]) = (padding, padding + shown);
-            (kept.start[axis], kept.end[axis]) = (padding + before, padding + before + len);
-            if let Some(source) = source {
-                selection.set_span(
-                    source,
-                    line.compose(Span {
-                        start: start - before,
-                        step: 1,
-                        len: shown,
-                    }),
-                );
-                if !self.values.is_resampled() {
-                    let next = saved_box.end[source].saturating_add(span.step.unsigned_abs() - 1);
-                    saved_box.end[source] = next.min(span.ascending().end());
-                }
-            }
-        }
-
-        let shown = |axis: usize| {
-            let span =
-                selection.axes()[axis].map_or(Span::whole(1), |source| selection.spans()[source]);
-            self.dimensions[axis].shown(span, filled.start[axis])
-        };
-        let (dropped, present): (Vec<usize>, Vec<usize>) =
-            (0..shape.len()).partition(|&axis| tiling.cuts[axis] == Cut::Each);
-        let depth = self
-            .spatial_axes()
-            .into_iter()
-            .rfind(|axis| dropped.contains(axis))
-            .map(shown);
-        let image = Image {
-            shape: present.iter().map(|&axis| shape[axis]).collect(),
-            axes: present.iter().map(|&axis| shown(axis)).collect(),
-            dtype: self.dtype(),
-            rgb: self.rgb,
-            big_endian: self.big_endian,
-            depth: depth.or_else(|| self.depth.clone()),
-        };
-        if crate::index::element_count(&image.shape).is_none() {
-            fail!(
-                Unsupported,
-                "a padded tile of {:?} voxels is too large for a file; use smaller tiles",
-                image.shape
-            );
-        }
-        let container = Container::new(layout, image)?;
-        let order: Vec<usize> = container
-            .order()
-            .iter()
-            .map(|&axis| present[axis])
-            .collect();
-        let ordered = |region: &Region| {
-            Region::from_ranges(
-                order
-                    .iter()
-                    .map(|&axis| region.start[axis]..region.end[axis]),
-            )
-        };
-        let values = match container.dtype() {
-            dtype if dtype == self.dtype() => self.values.clone(),
-            wider => Arc::new(self.values.widened(wider)?),
-        };
-        Ok(VoxelFile {
-            container,
-            values,
-            shape: order.iter().map(|&axis| shape[axis]).collect(),
-            filled: ordered(&filled),
-            selection: selection.transpose(&order),
-            core: ordered(&kept),
-            in_view: view.crop(&tiling.reach(cell)),
-            saved_box,
-            would_leave_seams: tiling.has_halo() && self.out.is_none(),
-        })
-    }
+    };
+    let values = if container.dtype() == view.values.dtype() {
+        view.values.clone()
+    } else {
+        Arc::new(view.values.widened(container.dtype())?)
+    };
+    Ok(VoxelFile {
+        dataset: view.dataset.clone(),
+        container,
+        values,
+        shape: order.iter().map(|&axis| outline.shape[axis]).collect(),
+        filled: in_file_order(&outline.filled),
+        selection: outline.selection.transpose(&order),
+        core: in_file_order(&outline.core),
+        levels,
+        in_view: whole.crop(&tiling.reach(cell)),
+        saved_box: outline.saved_box,
+        would_leave_seams: tiling.has_halo() && view.out.is_none(),
+        progress: Arc::default(),
+    })
 }

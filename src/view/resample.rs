@@ -1,4 +1,8 @@
 //! Voxels of another size, computed for just the part that is read.
+//!
+//! A [`Stretch`] maps each *new* voxel of one axis to the one or two *old* voxels around its centre.
+//! To fill a box of new voxels, the [`Resampler`] reads the smallest box of old ones that they need,
+//! and resamples it one axis after the other. A box that would need too many is halved first.
 
 use super::dimension::snap;
 use super::number::{from_floats, to_floats};
@@ -38,18 +42,20 @@ impl Stretch {
         let (old, before) = view.continued(source_len);
         let counts = [before, view.len, old.len - before - view.len]
             .map(|len| snap(len as f64 / ratio).floor());
-        (ratio > 0.0 && counts[1] >= 1.0 && counts.iter().sum::<f64>() < (1u64 << 52) as f64).then(
-            || Self {
-                old,
-                old_view: Span {
-                    start: before,
-                    step: 1,
-                    len: view.len,
-                },
-                ratio,
-                counts: counts.map(|count| count as u64),
+        let is_countable = counts.iter().sum::<f64>() < (1u64 << 52) as f64;
+        if !(ratio > 0.0 && counts[1] >= 1.0 && is_countable) {
+            return None;
+        }
+        Some(Self {
+            old,
+            old_view: Span {
+                start: before,
+                step: 1,
+                len: view.len,
             },
-        )
+            ratio,
+            counts: counts.map(|count| count as u64),
+        })
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -132,12 +138,8 @@ pub(super) fn hull(
     let mut old = selection.clone();
     for (axis, stretch) in stretches.iter().enumerate() {
         if let Some(stretch) = stretch {
-            old.set_span(
-                axis,
-                stretch
-                    .old
-                    .compose(stretch.needs(selection.spans()[axis].ascending(), linear)),
-            );
+            let needed = stretch.needs(selection.spans()[axis].ascending(), linear);
+            old.set_span(axis, stretch.old.compose(needed));
         }
     }
     old
@@ -156,38 +158,23 @@ impl Resampler<'_> {
     pub(super) fn fill(&self, part: &Placement, out: &mut [u8]) -> Result<()> {
         let new = Selection::of_lattice(part.lattice());
         let old = hull(self.stretches, self.linear, &new);
-        let peak = old
-            .shape()
-            .iter()
-            .zip(new.shape())
-            .fold(1u64, |peak, (old, new)| peak.saturating_mul(new.max(*old)));
+        // The most voxels that are held between the passes along two axes.
+        let mut peak = 1u64;
+        for (old_len, new_len) in old.shape().into_iter().zip(new.shape()) {
+            peak = peak.saturating_mul(old_len.max(new_len));
+        }
         let is_sparse = old.count() / MAX_OLD_PER_NEW > new.count().max(4);
-        if let Some(halves) = part.halves().filter(|_| peak > MAX_OLD_VOXELS || is_sparse) {
-            return halves.iter().try_for_each(|half| self.fill(half, out));
+        if (peak > MAX_OLD_VOXELS || is_sparse)
+            && let Some([low, high]) = part.halves()
+        {
+            self.fill(&low, out)?;
+            return self.fill(&high, out);
         }
         let size = self.dtype.size();
         let mut voxels = vec![0; old.count() as usize * size];
         (self.read_old)(&old, &mut voxels)?;
         if self.linear {
-            let blend = |low: f64, high: f64, weight: f64| {
-                if weight == 0.0 {
-                    low
-                } else {
-                    low * (1.0 - weight) + high * weight
-                }
-            };
-            let numbers = self.gather(
-                to_floats(self.dtype, &voxels),
-                &old,
-                part,
-                |tap, low, high, out| {
-                    out.extend(
-                        low.iter()
-                            .zip(high)
-                            .map(|(low, high)| blend(*low, *high, tap.weight)),
-                    );
-                },
-            );
+            let numbers = self.gather(to_floats(self.dtype, &voxels), &old, part, blend);
             voxels.resize(new.count() as usize * size, 0);
             from_floats(self.dtype, &numbers, &mut voxels);
         } else {
@@ -234,4 +221,14 @@ impl Resampler<'_> {
         }
         items
     }
+}
+
+fn blend(tap: Tap, low: &[f64], high: &[f64], out: &mut Vec<f64>) {
+    if tap.weight == 0.0 {
+        // An infinite neighbour must not turn an exact hit into NaN.
+        out.extend_from_slice(low);
+        return;
+    }
+    let mix = |(low, high): (&f64, &f64)| low * (1.0 - tap.weight) + high * tap.weight;
+    out.extend(low.iter().zip(high).map(mix));
 }

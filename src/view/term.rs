@@ -1,13 +1,16 @@
-//! The syntax of view names. What the terms do is in `apply`.
+//! The syntax of view names. What the terms do is in `View::apply`.
+//!
+//! Windows allows no colon in a name and no dot at its end, so `z_10..` can be spelt `z_10..end`,
+//! and `[10:20:2]` can be spelt `[10..20by2]`.
 
 use super::layout::Layout;
 use super::typo;
 use crate::error::{Error, Result, error};
 use crate::index::{Dtype, Index, Unit};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub(super) enum Term {
-    Layout(Layout),
+    Layout(&'static Layout),
     Menu,
     /// The names of the rows' and the columns' axes.
     Plane([&'static str; 2]),
@@ -33,6 +36,11 @@ pub(super) enum Term {
     Tiles(Vec<Amount>),
     Halo(Vec<Amount>),
     Pad,
+    Stats,
+    Ids {
+        /// The lowest id that a number may get which the table lacks.
+        first_new: Option<u64>,
+    },
     Out(String),
     Ready(String),
 }
@@ -50,14 +58,43 @@ pub(super) enum Amount {
     World(Length),
 }
 
+impl Amount {
+    pub(super) fn voxels(self) -> Option<i64> {
+        match self {
+            Self::Voxels(count) => Some(count),
+            Self::Stored(_) | Self::World(_) => None,
+        }
+    }
+}
+
+/// The terms of `a+b/c`.
+pub(super) fn parse_path(path: &str) -> Result<Vec<Term>> {
+    let mut terms = Vec::new();
+    for component in path.split('/').filter(|component| !component.is_empty()) {
+        terms.extend(parse(component)?);
+    }
+    Ok(terms)
+}
+
 /// The terms of one path component.
 pub(super) fn parse(name: &str) -> Result<Vec<Term>> {
-    match in_brackets(name) {
-        Some(list) => Ok(vec![Term::Brackets(Index::parse_list(list)?)]),
-        None => name
-            .split('+')
-            .map(|text| parse_term(text).ok_or_else(|| explain(text)))
-            .collect(),
+    if let Some(list) = in_brackets(name) {
+        let items: Vec<String> = list.split(',').map(with_colons).collect();
+        return Ok(vec![Term::Brackets(Index::parse_list(&items.join(","))?)]);
+    }
+    name.split('+')
+        .map(|text| parse_term(text).ok_or_else(|| explain(text)))
+        .collect()
+}
+
+/// Turns `10..20by2` into NumPy's `10:20:2`.
+fn with_colons(item: &str) -> String {
+    if item.contains("..") && !item.contains("...") {
+        item.replace("..", ":")
+            .replace("end", "")
+            .replace("by", ":")
+    } else {
+        item.to_owned()
     }
 }
 
@@ -93,39 +130,37 @@ pub(super) fn is_axis_character(character: char) -> bool {
 }
 
 fn parse_term(text: &str) -> Option<Term> {
-    match text.split_once('_') {
-        None => keyword(text),
-        Some(("axes", letters)) => (!letters.is_empty()
-            && letters.bytes().all(|byte| byte.is_ascii_alphabetic()))
-        .then(|| Term::Axes(letters.to_lowercase())),
-        Some(("as", name)) => Dtype::from_name(name).map(Term::As),
-        Some(("range", ends)) => ends
-            .split_once("..")
-            .and_then(|(low, high)| Some(Term::Range(decimal(low)?, decimal(high)?))),
-        Some(("spacing", sizes)) => sizes
-            .split('x')
-            .map(length)
-            .collect::<Option<_>>()
-            .map(Term::Spacing),
-        Some(("voxel", sizes)) => sizes
-            .split('x')
-            .map(length)
-            .collect::<Option<_>>()
-            .map(Term::Voxel),
-        Some(("tiles", sizes)) => sizes
-            .split('x')
-            .map(amount)
-            .collect::<Option<_>>()
-            .map(Term::Tiles),
-        Some(("halo", sizes)) => sizes
-            .split('x')
-            .map(amount)
-            .collect::<Option<_>>()
-            .map(Term::Halo),
-        Some(("out", name)) => output_name(name).map(Term::Out),
-        Some(("ready", name)) => output_name(name).map(Term::Ready),
-        Some(_) => axis_term(text),
-    }
+    let Some((word, value)) = text.split_once('_') else {
+        return keyword(text);
+    };
+    Some(match word {
+        "axes" => {
+            if value.is_empty() || !value.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+                return None;
+            }
+            Term::Axes(value.to_lowercase())
+        }
+        "as" => Term::As(Dtype::from_name(value)?),
+        "range" => {
+            let (low, high) = value.split_once("..")?;
+            Term::Range(decimal(low)?, decimal(high)?)
+        }
+        "spacing" => Term::Spacing(sizes(value, length)?),
+        "voxel" => Term::Voxel(sizes(value, length)?),
+        "tiles" => Term::Tiles(sizes(value, amount)?),
+        "halo" => Term::Halo(sizes(value, amount)?),
+        "out" => Term::Out(output_name(value)?),
+        "ready" => Term::Ready(output_name(value)?),
+        "ids" => Term::Ids {
+            first_new: Some(value.parse().ok()?),
+        },
+        _ => axis_term(text)?,
+    })
+}
+
+/// A list such as `64x256x256`.
+fn sizes<T>(text: &str, size: fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    text.split('x').map(size).collect()
 }
 
 fn keyword(text: &str) -> Option<Term> {
@@ -138,21 +173,17 @@ fn keyword(text: &str) -> Option<Term> {
         "linear" => Term::Linear,
         "pad" => Term::Pad,
         "out" => Term::Out("default".into()),
-        _ => Term::Layout(slice_layout(text)?),
+        "stats" => Term::Stats,
+        "ids" => Term::Ids { first_new: None },
+        _ => Term::Layout(Layout::with_term(text)?),
     })
-}
-
-pub(super) fn slice_layout(extension: &str) -> Option<Layout> {
-    [Layout::Raw, Layout::Tif, Layout::Npy, Layout::Mrc]
-        .into_iter()
-        .find(|layout| layout.extension() == extension)
 }
 
 /// The name becomes a directory in the store. `out_1.tif` is someone's scratch file.
 fn output_name(name: &str) -> Option<String> {
     let is_file = name
         .rsplit_once('.')
-        .is_some_and(|(_, extension)| Layout::from_extension(extension).is_some());
+        .is_some_and(|(_, extension)| Layout::with_extension(extension).is_some());
     let is_plain = name
         .chars()
         .all(|character| character == '.' || is_axis_character(character));
@@ -161,8 +192,10 @@ fn output_name(name: &str) -> Option<String> {
 
 fn axis_term(text: &str) -> Option<Term> {
     let (axis, subscript) = text.rsplit_once('_')?;
-    let axis =
-        (!axis.is_empty() && axis.chars().all(is_axis_character)).then(|| axis.to_owned())?;
+    if axis.is_empty() || !axis.chars().all(is_axis_character) {
+        return None;
+    }
+    let axis = axis.to_owned();
     let Some((start, rest)) = subscript.split_once("..") else {
         return Some(Term::At {
             axis,
@@ -170,17 +203,18 @@ fn axis_term(text: &str) -> Option<Term> {
         });
     };
     let (stop, step) = rest.split_once("by").unwrap_or((rest, "1"));
-    let end = |text: &str| {
-        if text.is_empty() {
-            Some(None)
-        } else {
-            amount(text).map(Some)
-        }
+    let start = match start {
+        "" => None,
+        text => Some(amount(text)?),
+    };
+    let stop = match stop {
+        "" | "end" => None,
+        text => Some(amount(text)?),
     };
     Some(Term::Crop {
         axis,
-        start: end(start)?,
-        stop: end(stop)?,
+        start,
+        stop,
         step: integer(step)?,
     })
 }

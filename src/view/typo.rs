@@ -4,7 +4,7 @@ use super::term::{self, Term};
 use crate::index::Dtype;
 
 /// One of each kind of term.
-const EXAMPLES: &str = "raw tif npy mrc menu xz yz rgb be linear pad out axes_zyxc spacing_13.48A as_uint8 \
+const EXAMPLES: &str = "raw tif npy mrc ome png menu xz yz rgb be linear pad stats ids out axes_zyxc spacing_13.48A as_uint8 \
     range_100..4000 voxel_8nm tiles_256 halo_16 out_NAME ready_NAME volume.raw";
 const CROP: &str = "z_100..200";
 /// The likeness from which two words are taken for spellings of one.
@@ -49,19 +49,19 @@ fn nearest_example(text: &str) -> (&'static str, f64) {
 /// A valid term to offer for one that does not parse.
 pub(super) fn nearest_term(text: &str) -> String {
     let (example, score) = nearest_example(text);
-    let type_name = text.rsplit('_').next().unwrap_or_default();
-    match best(Dtype::ALL.map(Dtype::name).into_iter(), |name| {
-        likeness(type_name, name)
-    }) {
-        Some((name, fit)) if fit >= ALIKE || text.starts_with("as_") => format!("as_{name}"),
-        _ if score < ALIKE
-            && (text.contains(['_', ':'])
-                || text.contains("..")
-                || first_word(text).len() == 1) =>
-        {
-            CROP.into()
-        }
-        _ => example.into(),
+    let last_word = text.rsplit('_').next().unwrap_or_default();
+    let type_names = Dtype::ALL.into_iter().map(Dtype::name);
+    if let Some((name, fit)) = best(type_names, |name| likeness(last_word, name))
+        && (fit >= ALIKE || text.starts_with("as_"))
+    {
+        return format!("as_{name}");
+    }
+    let looks_like_crop =
+        text.contains(['_', ':']) || text.contains("..") || first_word(text).len() == 1;
+    if score < ALIKE && looks_like_crop {
+        CROP.into()
+    } else {
+        example.into()
     }
 }
 
@@ -75,7 +75,7 @@ pub(super) fn may_be_misspelt(term: &Term) -> bool {
     matches!(term, Term::At { axis, .. } | Term::Crop { axis, .. } if term_like_axis(axis).is_some())
 }
 
-/// The dots of `x_..by2`, `spacing_1.5nm` and `[np.newaxis]` start none.
+/// The dots in `x_..by2`, `spacing_1.5nm` and `[np.newaxis]` do not start an extension.
 pub(super) fn has_extension(name: &str) -> bool {
     let split = name.rsplit_once('.');
     !name.ends_with(']')
@@ -84,7 +84,8 @@ pub(super) fn has_extension(name: &str) -> bool {
         })
 }
 
-/// Whether a name that does not parse is an attempt at a view, and not one of the many files that programs look for.
+/// Whether a name that does not parse is an attempt at a view, and not one of the many files that
+/// programs look for.
 pub(super) fn is_attempt(name: &str, is_axis: impl Fn(&str) -> bool) -> bool {
     let resembles_term = |text: &str| {
         term::recognise(text).is_some()

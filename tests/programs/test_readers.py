@@ -146,12 +146,14 @@ def test_folders_list_only_slices_so_they_open_as_series(tmp_path, mount, scan):
 
 def test_menu_lists_the_files_that_fit(tmp_path, mount, scan):
     voxels, folder = scan
-    volumes = {f"volume.{layout}" for layout in ["raw", *READERS]}
-    assert set(listed(folder / "menu")) == {"raw", "tif", "info.json", *volumes}
+    volumes = {f"volume.{layout}" for layout in ["raw", "ome.tif", "mrcs", "nii.gz", *READERS]}
+    assert set(listed(folder / "menu")) == {"raw", "tif", "ome", "xz", "yz", "info.json", "README.txt", *volumes}
     assert_same(tifffile.imread(folder / "menu/tif/z0004.tif"), voxels[4])
     assert len(listed(folder / "menu/tif")) == len(voxels)
     assert (folder / "menu/info.json").read_text() == (folder / ".info.json").read_text()
-    assert volumes - set(listed(folder / "as_uint64+menu")) == {"volume.mrc", "volume.imagej.tif"}
+    assert volumes - set(listed(folder / "as_uint64+menu")) == {
+        f"volume.{layout}" for layout in ["mrc", "mrcs", "imagej.tif", "ome.tif"]
+    }
 
 
 @pytest.mark.parametrize(

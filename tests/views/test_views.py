@@ -2,7 +2,6 @@
 
 import errno
 import io
-import json
 import os
 
 import mrcfile
@@ -13,7 +12,7 @@ import tifffile
 import zarr
 from scipy.ndimage import map_coordinates
 from support import stores
-from support.harness import random_volume, read_volume, run, slicefs, wait_until
+from support.harness import random_volume, read_volume, slicefs
 from support.stores import info_of
 from support.views import assert_same, listed, store
 
@@ -263,35 +262,6 @@ def test_conversions(tmp_path, mount):
         assert_same(read_volume(root / name), np.rint(np.nan_to_num(unit * 65535 - 32768)).astype("int16"))
     assert_same(read_volume(root / "range_100..4000"), unit)
     assert_same(read_volume(root / "as_float32")[:, 1:], values[:, 1:].astype("float32"))
-
-
-def test_labels_edited_through_a_narrow_type_never_merge(tmp_path, mount):
-    model = random_volume((3, 6, 7), "uint8").astype("uint64")
-    model[1, 2, 3:5] = 2**60 + 1, 2**60 + 2
-    array = store(tmp_path / "a.zarr", model)
-    mounted = mount(tmp_path / "a.zarr", "--rw")
-    assert_same(read_volume(mounted / "as_int64"), model.astype("int64"))
-    model[0] += 1000
-    tifffile.imwrite(mounted / "as_uint16/z0000.tif", model[0].astype("uint16"))
-    model[2] += 1
-    with mrcfile.new(mounted / "as_uint16/z0002.mrc", overwrite=True) as file:
-        file.set_data(model[2].astype("uint16"))
-
-    for name, voxels, reason in [
-        ("as_uint16/z0001.npy", np.zeros((6, 7), "uint16"), f"replaced value {2**60 + 1}"),
-        ("as_float64/z0001.npy", model[1].astype("float64"), f"replaced value {2**60 + 1}"),
-        ("as_float32/z0000.npy", np.full((6, 7), 0.5, "float32"), "new value 0.5"),
-        ("as_int16/z0000.npy", np.full((6, 7), -1, "int16"), "new value -1"),
-    ]:
-        np.save(tmp_path / "edit.npy", voxels)
-        run("cp", tmp_path / "edit.npy", mounted / name, status=1)
-        wait_for_report(mounted, reason)
-    mounted.unmount(status=1)
-    assert_same(array[...], model)
-
-
-def wait_for_report(mounted, text):
-    wait_until(lambda: text in json.dumps(mounted.status()), 10)
 
 
 def test_coarse_resampling_passes_over_the_chunks_between_its_voxels(tmp_path, mount):

@@ -1,76 +1,73 @@
-//! An image's voxel size and position, in the terms that headers use.
+//! An image's voxel size and position, and text from its store, in the terms that headers use.
 
-use super::{Contents, is_time};
+use super::Contents;
+use super::contents::is_time;
 use crate::index::{Scale, Unit};
 
-/// Keeps a header within its room, whatever a store calls its unit.
+/// These keep a header within its room, whatever a store calls its units and channels.
 const MAX_LABEL_CHARS: usize = 24;
+pub(super) const MAX_CHANNEL_NAME_CHARS: usize = 200;
 
-impl Contents {
-    pub(super) fn scale(&self, axis: Option<usize>) -> Option<&Scale> {
-        self.image.axes[axis?].scale.as_ref()
-    }
+pub(super) fn scale(contents: &Contents, axis: Option<usize>) -> Option<&Scale> {
+    contents.image.axes[axis?].scale.as_ref()
+}
 
-    /// The scales of columns, rows and depth.
-    fn spatial_scales(&self) -> [Option<&Scale>; 3] {
-        let cut_from = self
-            .image
-            .depth
-            .as_ref()
-            .and_then(|axis| axis.scale.as_ref());
-        [
-            self.scale(self.roles.columns),
-            self.scale(self.roles.rows),
-            self.scale(self.roles.depth).or(cut_from),
-        ]
-    }
+/// The scales of columns, rows and depth.
+fn spatial_scales(contents: &Contents) -> [Option<&Scale>; 3] {
+    let (roles, cut_from) = (&contents.roles, contents.image.depth.as_ref());
+    [
+        scale(contents, roles.columns),
+        scale(contents, roles.rows),
+        scale(contents, roles.depth).or(cut_from.and_then(|axis| axis.scale.as_ref())),
+    ]
+}
 
-    /// The unit of length of the first spatial axis that has one.
-    pub(super) fn length_unit(&self) -> Option<Unit> {
-        self.spatial_scales()
-            .into_iter()
-            .flatten()
-            .find_map(Scale::length_unit)
-    }
+/// The unit of length of the first spatial axis that has one.
+pub(super) fn length_unit(contents: &Contents) -> Option<Unit> {
+    let mut scales = spatial_scales(contents).into_iter().flatten();
+    scales.find_map(Scale::length_unit)
+}
 
-    /// The scales of columns, rows and depth, with lengths converted to `unit`.
-    pub(super) fn space_in(&self, unit: Option<Unit>) -> [Option<Scale>; 3] {
-        self.spatial_scales()
-            .map(|scale| scale.map(|scale| converted(scale, unit)))
-    }
+/// The scales of columns, rows and depth, with lengths converted to `unit`.
+pub(super) fn space_in(contents: &Contents, unit: Option<Unit>) -> [Option<Scale>; 3] {
+    spatial_scales(contents).map(|scale| Some(converted(scale?, unit)))
+}
 
-    /// The scale of frames, if they are time alone.
-    pub(super) fn time(&self) -> Option<&Scale> {
-        match self.roles.frames[..] {
-            [axis] if is_time(&self.image.axes[axis].name) => self.scale(Some(axis)),
-            _ => None,
-        }
-    }
-
-    /// Step and first centre of any axis, with lengths in the image's one unit; 1 and 0 if it has no scale.
-    pub(super) fn step_and_centre(&self, axis: usize) -> (f64, f64) {
-        step_and_centre(
-            &self
-                .scale(Some(axis))
-                .map(|scale| converted(scale, self.length_unit())),
-        )
+/// The scale of frames, if they are time alone.
+pub(super) fn time(contents: &Contents) -> Option<&Scale> {
+    match contents.roles.frames[..] {
+        [axis] if is_time(&contents.image.axes[axis].name) => scale(contents, Some(axis)),
+        _ => None,
     }
 }
 
+/// Step and first centre of any axis, with lengths in the image's one unit.
+pub(super) fn along(contents: &Contents, axis: usize) -> (f64, f64) {
+    let unit = length_unit(contents);
+    step_and_centre(&scale(contents, Some(axis)).map(|scale| converted(scale, unit)))
+}
+
+/// For each axis but the channels, fastest first: whether its coordinate falls.
+pub(super) fn reversed_axes(contents: &Contents) -> Vec<bool> {
+    let axes = contents.axes_but_channels().into_iter();
+    axes.map(|axis| along(contents, axis).0 < 0.0).collect()
+}
+
+/// 1 and 0 for an axis that has no scale.
 pub(super) fn step_and_centre(scale: &Option<Scale>) -> (f64, f64) {
-    scale
-        .as_ref()
-        .map_or((1.0, 0.0), |scale| (scale.step, scale.centre))
+    match scale {
+        Some(scale) => (scale.step, scale.centre),
+        None => (1.0, 0.0),
+    }
 }
 
 fn converted(scale: &Scale, unit: Option<Unit>) -> Scale {
     let Some((from, to)) = scale.length_unit().zip(unit) else {
         return scale.clone();
     };
-    let (step, centre) = (from.convert(scale.step, to), from.convert(scale.centre, to));
     Scale {
-        step,
-        centre,
+        step: from.convert(scale.step, to),
+        centre: from.convert(scale.centre, to),
         unit: Some(to.symbol().into()),
         ..*scale
     }
@@ -88,19 +85,26 @@ pub(super) fn time_symbol(scale: &Scale) -> Option<&'static str> {
     })
 }
 
-/// Text from a store, with each character that could mean something in a header put through `escape`.
+/// Text from a store, with `escape` applied to each character that could mean something in a header.
 pub(super) fn label(text: &str, escape: fn(char) -> String) -> String {
-    let is_plain = |character: char| character.is_ascii_alphanumeric() || "_-/".contains(character);
-    text.chars()
-        .take(MAX_LABEL_CHARS)
-        .map(|each| {
-            if is_plain(each) {
-                each.into()
-            } else {
-                escape(each)
-            }
-        })
-        .collect()
+    let mut label = String::new();
+    for character in text.chars().take(MAX_LABEL_CHARS) {
+        if character.is_ascii_alphanumeric() || "_-/".contains(character) {
+            label.push(character);
+        } else {
+            label += &escape(character);
+        }
+    }
+    label
+}
+
+/// A channel's name on one line, without the characters that XML cannot hold.
+pub(super) fn channel_name(name: &str) -> String {
+    let name: String = name.chars().take(MAX_CHANNEL_NAME_CHARS).collect();
+    name.replace(
+        |each: char| each.is_control() || "\u{FFFE}\u{FFFF}".contains(each),
+        " ",
+    )
 }
 
 /// A number in the fewest digits that give it back, which stays short at any magnitude.

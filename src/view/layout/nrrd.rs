@@ -1,9 +1,32 @@
-//! NRRD with an attached header, padded with empty comments.
+//! NRRD with an attached header, padded with an empty comment.
 
-use super::calibration::{label, number};
-use super::{Contents, padded_text, spaced};
+use super::bytes::{Window, padded_text, spaced};
+use super::calibration::{self, label, number};
+use super::save::{Pages, Parsed};
+use super::{
+    Body, Contents, Layout, Names, PADDED_HEADER, Roles, Samples, SaveRules, bool_as_uint8,
+};
 use crate::error::{Result, fail};
+use crate::image::FileKind;
 use crate::index::Dtype;
+
+pub(super) static NRRD: Layout = Layout {
+    extension: "nrrd",
+    names: Names::Volume,
+    is_in_menu: false,
+    holds_levels: false,
+    may_be_empty: false,
+    order: Roles::unchanged,
+    dtype: bool_as_uint8,
+    body: Body::Plain,
+    measure,
+    compute,
+    saves: SaveRules::Parsed(Parsed {
+        kind: FileKind::Npy,
+        pages: Pages::ShapedWithChannelsAnywhere,
+        reversed_axes: Some(calibration::reversed_axes),
+    }),
+};
 
 /// The most axes that NRRD's space can have.
 const MAX_SPACE_RANK: usize = 8;
@@ -17,7 +40,7 @@ fn type_name(contents: &Contents) -> Result<&'static str> {
     })
 }
 
-pub(super) fn check(contents: &Contents) -> Result<()> {
+fn measure(contents: &Contents) -> Result<u64> {
     let rank = contents.axes_but_channels().len();
     if !(1..=MAX_SPACE_RANK).contains(&rank) {
         fail!(
@@ -25,79 +48,85 @@ pub(super) fn check(contents: &Contents) -> Result<()> {
             "NRRD holds 1 to {MAX_SPACE_RANK} axes besides channels, not {rank}; use .npy"
         );
     }
-    type_name(contents).map(drop)
+    type_name(contents)?;
+    Ok(PADDED_HEADER)
 }
 
-/// Time is an axis of the space, because ITK takes only one axis outside it.
-pub(super) fn header(contents: &Contents) -> Vec<u8> {
+fn compute(contents: &Contents, offset: u64, out: &mut [u8], _: &dyn Samples) -> Result<()> {
+    // Time is an axis of the space, because ITK takes only one axis outside it.
     let (image, space) = (&contents.image, contents.axes_but_channels());
     let axes = || contents.order.iter().rev().copied();
-    let quoted = |text: &str| format!("\"{}\"", label(text, |_| "_".into()));
-    let vector = |part: &dyn Fn(usize) -> f64| {
-        format!(
-            "({})",
-            space
-                .iter()
-                .map(|&axis| number(part(axis)))
-                .collect::<Vec<_>>()
-                .join(",")
-        )
-    };
-    let direction = |axis| match space.contains(&axis) {
-        true => vector(&|other| {
-            if other == axis {
-                contents.step_and_centre(axis).0
-            } else {
-                0.0
-            }
-        }),
-        false => "none".into(),
-    };
-    let kind = |axis| match image.shape[axis] {
-        _ if space.contains(&axis) => "domain",
-        3 if contents.roles.samples == Some(axis) => "RGB-color",
-        4 if contents.roles.samples == Some(axis) => "RGBA-color",
-        _ => "list",
-    };
-    let unit = |&axis: &usize| {
-        let scale = contents.scale(Some(axis))?;
-        scale
-            .length_unit()
-            .and(contents.length_unit())
-            .map(|unit| unit.symbol())
-            .or(scale.unit.as_deref())
-    };
-    let mut fields = vec![
-        ("type", type_name(contents).unwrap_or_default().into()),
-        ("dimension", image.shape.len().to_string()),
-        ("space dimension", space.len().to_string()),
-        ("sizes", spaced(axes().map(|axis| image.shape[axis]))),
-        ("space directions", spaced(axes().map(direction))),
-        (
-            "space origin",
-            vector(&|axis| contents.step_and_centre(axis).1),
-        ),
-        ("kinds", spaced(axes().map(kind))),
-        (
-            "labels",
-            spaced(axes().map(|axis| quoted(&image.axes[axis].name))),
-        ),
-        ("endian", "little".into()),
-        ("encoding", "raw".into()),
-    ];
-    if space.iter().any(|axis| unit(axis).is_some()) {
-        fields.push((
-            "space units",
-            spaced(
-                space
-                    .iter()
-                    .map(|axis| quoted(unit(axis).unwrap_or_default())),
-            ),
-        ));
-    }
-    let lines: String = fields
+    let origin = space
         .iter()
-        .map(|(key, value)| format!("{key}: {value}\n"))
-        .collect();
-    padded_text(format!("NRRD0004\n{lines}"), b'#', "\n")
+        .map(|&axis| calibration::along(contents, axis).1);
+    let directions = axes().map(|axis| direction(contents, &space, axis));
+    let mut lines = vec![
+        "NRRD0004".into(),
+        format!("type: {}", type_name(contents)?),
+        format!("dimension: {}", image.shape.len()),
+        format!("space dimension: {}", space.len()),
+        format!("sizes: {}", spaced(axes().map(|axis| image.shape[axis]))),
+        format!("space directions: {}", spaced(directions)),
+        format!("space origin: {}", vector(origin)),
+        format!(
+            "kinds: {}",
+            spaced(axes().map(|axis| kind(contents, &space, axis)))
+        ),
+        format!(
+            "labels: {}",
+            spaced(axes().map(|axis| quoted(&image.axes[axis].name)))
+        ),
+        "endian: little".into(),
+        "encoding: raw".into(),
+    ];
+    let units: Vec<_> = space.iter().map(|&axis| unit(contents, axis)).collect();
+    if units.iter().any(Option::is_some) {
+        let units = units.iter().map(|unit| quoted(unit.unwrap_or_default()));
+        lines.push(format!("space units: {}", spaced(units)));
+    }
+    // Bio-Formats is slow over each line, so the padding is a single one.
+    let header = padded_text(lines.join("\n") + "\n", b'#', PADDED_HEADER as usize, "\n");
+    Window::new(offset, out).put(0, &header);
+    Ok(())
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", label(text, |_| "_".into()))
+}
+
+fn vector(parts: impl Iterator<Item = f64>) -> String {
+    format!("({})", parts.map(number).collect::<Vec<_>>().join(","))
+}
+
+fn direction(contents: &Contents, space: &[usize], axis: usize) -> String {
+    if !space.contains(&axis) {
+        return "none".into();
+    }
+    let (step, _) = calibration::along(contents, axis);
+    vector(
+        space
+            .iter()
+            .map(|&other| if other == axis { step } else { 0.0 }),
+    )
+}
+
+fn kind(contents: &Contents, space: &[usize], axis: usize) -> &'static str {
+    if space.contains(&axis) {
+        "domain"
+    } else if contents.roles.samples != Some(axis) {
+        "list"
+    } else if contents.samples() == 3 {
+        "RGB-color"
+    } else {
+        "RGBA-color"
+    }
+}
+
+/// The image's one unit of length, or else the axis's own unit.
+fn unit(contents: &Contents, axis: usize) -> Option<&str> {
+    let scale = calibration::scale(contents, Some(axis))?;
+    match scale.length_unit().and(calibration::length_unit(contents)) {
+        Some(unit) => Some(unit.symbol()),
+        None => scale.unit.as_deref(),
+    }
 }

@@ -3,7 +3,8 @@ use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use super::*;
 use crate::error::Kind;
 use crate::image::{self, Decoder, FileKind};
-use crate::index::Scale;
+use crate::index::{Axis, Channel, Scale, Span};
+use crate::view::Dataset;
 
 fn image(names: &str, shape: &[u64], dtype: Dtype) -> Image {
     let scale = |name| Scale {
@@ -24,41 +25,90 @@ fn image(names: &str, shape: &[u64], dtype: Dtype) -> Image {
         rgb: names.ends_with('c'),
         big_endian: false,
         depth: None,
+        channels: None,
+        coarser_planes: Vec::new(),
+        has_statistics: false,
     }
 }
 
-fn whole_file(container: &Container) -> Vec<u8> {
-    let mut bytes: Vec<u8> = (0..container.voxel_range().end)
-        .map(|at| (at % 251) as u8)
-        .collect();
-    for (piece, out) in (0..).zip(bytes[..container.voxel_range().start as usize].chunks_mut(1001))
-    {
-        container.read_header(piece * 1001, out);
+/// Voxels whose bytes count up, so that any that are misplaced show.
+struct Counting(Container, Vec<u64>);
+
+impl Counting {
+    fn of(container: &Container, image_shape: &[u64]) -> Self {
+        let shape = container.order().iter().map(|&axis| image_shape[axis]);
+        Self(container.clone(), shape.collect())
     }
-    bytes
 }
 
-fn parse(container: &Container, file: &[u8]) -> Result<Option<u64>> {
-    container.parse_save(&mut Cursor::new(file), file.len() as u64, &mut io::sink())
+fn counting_bytes(range: std::ops::Range<u64>) -> Vec<u8> {
+    range.map(|at| (at % 251) as u8).collect()
 }
 
-/// A container's header, followed by zeros.
-struct Blank(Container, u64);
+impl Samples for Counting {
+    fn read_bytes(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        assert!(out.is_empty() || offset + out.len() as u64 <= self.0.voxel_bytes());
+        out.copy_from_slice(&counting_bytes(offset..offset + out.len() as u64));
+        Ok(())
+    }
 
-impl Read for Blank {
+    fn read_tile(&self, _level: usize, region: &Region, out: &mut [u8]) -> Result<()> {
+        let (whole, size) = (Region::whole(&self.1), self.0.dtype().size());
+        assert_eq!(region.count() as usize * size, out.len());
+        for (position, voxel) in region.positions().zip(out.chunks_mut(size)) {
+            self.read_bytes(whole.number_of(&position) * size as u64, voxel)?;
+        }
+        Ok(())
+    }
+
+    fn statistics(&self) -> Result<Option<Statistics>> {
+        Ok(None)
+    }
+}
+
+/// The container, and its file as it comes out when it is read in pieces of this size.
+fn made(extension: &str, image: Image, piece: usize) -> Result<(Container, Vec<u8>)> {
+    let container = Container::new(Layout::with_extension(extension).unwrap(), image.clone())?;
+    let samples = Counting::of(&container, &image.shape);
+    let mut bytes = vec![0xAA; container.len() as usize];
+    for (offset, out) in (0..).step_by(piece).zip(bytes.chunks_mut(piece)) {
+        container.read(offset, out, &samples).unwrap();
+    }
+    Ok((container, bytes))
+}
+
+/// The voxels that a save of `file` would store.
+fn saved_voxels(container: &Container, file: &[u8]) -> Result<Vec<u8>> {
+    let mut decoded = Vec::new();
+    Ok(
+        match container.parse_save(&mut Cursor::new(file), file.len() as u64, &mut decoded)? {
+            Some(offset) => file[offset as usize..][..container.voxel_bytes() as usize].to_vec(),
+            None => decoded,
+        },
+    )
+}
+
+fn unfinished(container: &Container, file: &[u8]) -> Option<Unfinished> {
+    container.unfinished(&mut Cursor::new(file), file.len() as u64)
+}
+
+/// A file that is too large to make, read where it is asked for.
+struct Large(Counting, u64);
+
+impl Read for Large {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.0.read_header(self.1, out);
-        self.1 += out.len() as u64;
-        Ok(out.len())
+        let len = (self.0.0.len() - self.1).min(out.len() as u64) as usize;
+        self.0.0.read(self.1, &mut out[..len], &self.0).unwrap();
+        self.1 += len as u64;
+        Ok(len)
     }
 }
 
-impl Seek for Blank {
+impl Seek for Large {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.1 = if let SeekFrom::Start(offset) = to {
-            offset
-        } else {
-            self.0.voxel_range().end
+        self.1 = match to {
+            SeekFrom::Start(offset) => offset,
+            _ => self.0.0.len(),
         };
         Ok(self.1)
     }
@@ -74,70 +124,140 @@ fn a_copy_of_a_file_is_a_good_save_and_a_short_one_is_not() {
         ("tczyx", &[2, 3, 4, 5, 6]),
         ("abzyx", &[2; 5]),
     ];
-    for layout in Layout::ALL
-        .into_iter()
-        .filter(|layout| layout.accepts_saves())
-    {
+    for extension in Layout::all().map(|layout| layout.extension) {
+        let mut count = 0;
         for (dtype, (names, shape)) in Dtype::ALL
             .into_iter()
             .flat_map(|dtype| shapes.map(|shape| (dtype, shape)))
         {
-            let container = match Container::new(layout, image(names, shape, dtype)) {
-                Ok(container) => container,
+            let note = format!("{extension} {dtype} {names}");
+            let (container, file) = match made(extension, image(names, shape, dtype), 50_001) {
+                Ok(made) => made,
                 Err(error) => {
-                    assert!(matches!(layout, Layout::Mrc | Layout::ImageJTif), "{error}");
+                    assert_eq!(error.kind(), Kind::Unsupported, "{note}");
                     continue;
                 }
             };
-            let (file, start) = (whole_file(&container), container.voxel_range().start);
+            count += 1;
+            let expected = counting_bytes(0..container.voxel_bytes());
+            let saved =
+                saved_voxels(&container, &file).unwrap_or_else(|error| panic!("{note}: {error}"));
+            assert!(saved == expected, "{note}");
+            let short = &file[..container
+                .plain_range()
+                .map_or(file.len() - 30, |_| file.len() - 1)];
             assert_eq!(
-                parse(&container, &file).unwrap(),
-                Some(start),
-                "{layout:?} {dtype} {names}"
-            );
-            assert_eq!(
-                parse(&container, &file[..file.len() - 1])
-                    .unwrap_err()
-                    .kind(),
+                saved_voxels(&container, short).expect_err(&note).kind(),
                 Kind::Invalid
             );
-            let is_bare =
-                container.is_bare_header(&mut Cursor::new(&file[..start as usize]), start);
-            assert_eq!(is_bare, matches!(layout, Layout::Npy | Layout::Mrc));
+            assert!(unfinished(&container, short).is_some(), "{note}");
+            if let Some(voxels) = container.plain_range() {
+                let is_bare = unfinished(&container, &file[..voxels.start as usize])
+                    == Some(Unfinished::BareHeader);
+                assert_eq!(
+                    is_bare,
+                    !["raw", "tif", "imagej.tif"].contains(&extension),
+                    "{note}"
+                );
+            }
+        }
+        assert!(count >= 8, "{extension}");
+    }
+}
+
+#[test]
+fn a_file_is_the_same_in_whatever_pieces_it_is_read() {
+    for extension in ["ome.tif", "png", "nii.gz"] {
+        let image = image("yx", &[67, 263], Dtype::U16);
+        let (container, whole) = made(extension, image.clone(), usize::MAX).unwrap();
+        assert!(saved_voxels(&container, &whole).unwrap() == counting_bytes(0..67 * 263 * 2));
+        for piece in [997, 32_768, 32_791] {
+            assert!(
+                made(extension, image.clone(), piece).unwrap().1 == whole,
+                "{extension} {piece}"
+            );
         }
     }
 }
 
 #[test]
-fn a_save_of_another_shape_type_or_format_is_refused() {
-    for layout in [Layout::Npy, Layout::Tif, Layout::Mrc] {
-        let container = Container::new(layout, image("yx", &[4, 6], Dtype::U16)).unwrap();
+fn a_save_of_another_shape_type_or_format_is_refused_by_its_header() {
+    for layout in Layout::all().filter(|layout| layout.extension != "raw") {
+        let extension = layout.extension;
+        let (container, file) =
+            made(extension, image("yx", &[4, 6], Dtype::U16), usize::MAX).unwrap();
+        let other_type = if extension == "png" {
+            Dtype::U8
+        } else {
+            Dtype::F32
+        };
         for (other, reason) in [
             (image("yx", &[6, 4], Dtype::U16), "shape"),
-            (image("yx", &[4, 6], Dtype::I16), "int16"),
+            (image("yx", &[4, 6], other_type), other_type.name()),
         ] {
-            let error = parse(
-                &container,
-                &whole_file(&Container::new(layout, other).unwrap()),
-            )
-            .unwrap_err();
-            assert!(error.to_string().contains(reason), "{error}");
+            let (_, wrong) = made(extension, other, usize::MAX).unwrap();
+            let header = &wrong[..wrong.len() - 1];
+            for error in [
+                saved_voxels(&container, &wrong).unwrap_err(),
+                container.check_start(header).expect_err(extension),
+            ] {
+                assert!(error.to_string().contains(reason), "{extension}: {error}");
+            }
+            assert_eq!(unfinished(&container, &wrong), None, "{extension}");
         }
-        assert!(container.check_start(b"some words, and no image").is_err());
-        assert!((0..20).all(|count| {
+        assert!(
             container
-                .check_start(&whole_file(&container)[..count])
-                .is_ok()
-        }));
+                .check_start(b"\x01\x02 some words, and no image")
+                .is_err(),
+            "{extension}"
+        );
+        for count in (0..30).chain((30..file.len().min(5000)).step_by(97)) {
+            assert!(
+                container.check_start(&file[..count]).is_ok(),
+                "{extension} {count}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_tiff_with_too_few_pages_may_still_grow() {
+    let tiff = |pages| made("tif", image("zyx", &[pages, 4, 6], Dtype::U8), usize::MAX).unwrap();
+    let (container, _) = tiff(3);
+    assert_eq!(
+        unfinished(&container, &tiff(1).1),
+        Some(Unfinished::TooFewPages)
+    );
+    assert_eq!(
+        unfinished(&container, &tiff(2).1),
+        Some(Unfinished::TooFewPages)
+    );
+    assert_eq!(unfinished(&container, &tiff(4).1), None);
+}
+
+#[test]
+fn a_flipped_save_is_refused() {
+    for extension in ["nrrd", "mha", "nii", "nii.gz"] {
+        let upright = image("zyx", &[3, 3, 3], Dtype::U8);
+        let (container, _) = made(extension, upright.clone(), usize::MAX).unwrap();
+        for axis in 0..3 {
+            let mut flipped = upright.clone();
+            flipped.axes[axis].scale.as_mut().unwrap().step *= -1.0;
+            let (own, file) = made(extension, flipped, usize::MAX).unwrap();
+            assert!(saved_voxels(&own, &file).is_ok(), "{extension} {axis}");
+            let error = saved_voxels(&container, &file).unwrap_err();
+            assert!(error.to_string().contains("flipped"), "{error}");
+        }
     }
 }
 
 #[test]
 fn files_past_4_gib_keep_their_axes_and_calibration() {
-    for layout in [Layout::Tif, Layout::ImageJTif] {
-        let container =
-            Container::new(layout, image("czyx", &[2, 40, 8000, 9000], Dtype::U16)).unwrap();
-        let decoder = Decoder::open(FileKind::Tiff, Blank(container, 0)).unwrap();
+    for extension in ["tif", "imagej.tif", "ome.tif"] {
+        let image = image("czyx", &[2, 40, 8000, 9000], Dtype::U16);
+        let container = Container::new(Layout::with_extension(extension).unwrap(), image.clone());
+        let file = Large(Counting::of(&container.unwrap(), &image.shape), 0);
+        let decoder = Decoder::open(FileKind::Tiff, file).unwrap();
         assert_eq!(decoder.header().shape[..], [40, 2, 8000, 9000]);
         for axis in decoder.header().axes.iter().filter(|axis| axis.name != "c") {
             let scale = axis.scale.as_ref().unwrap();
@@ -151,18 +271,43 @@ fn files_past_4_gib_keep_their_axes_and_calibration() {
 }
 
 #[test]
-fn a_unit_cannot_add_lines_to_a_header() {
-    let mut image = image("zyx", &[2, 3, 4], Dtype::U8);
-    image
-        .axes
-        .iter_mut()
-        .flat_map(|axis| &mut axis.scale)
-        .for_each(|scale| scale.unit = Some("\"\nevil=1\n".repeat(9999)));
-    for layout in Layout::ALL {
-        let file = whole_file(&Container::new(layout, image.clone()).unwrap());
+fn text_from_a_store_cannot_add_lines_or_elements_to_a_header() {
+    let text = "\"\nevil=1\n<evil>".to_owned() + &"\"".repeat(9999);
+    let mut image = image("czyx", &[3, 2, 3, 4], Dtype::U8);
+    for scale in image.axes.iter_mut().flat_map(|axis| &mut axis.scale) {
+        scale.unit = Some(text.clone());
+    }
+    let channel = Channel {
+        name: Some(text),
+        color: Some([255; 3]),
+        range: Some([f64::MIN, f64::MIN_POSITIVE]),
+    };
+    let dataset = Dataset {
+        shape: image.shape.clone(),
+        axes: image.axes.clone(),
+        dtype: image.dtype,
+        fill: vec![0],
+        chunk: image.shape.clone(),
+        channels: vec![channel; 3],
+        sample_rank: None,
+    };
+    image.channels = Some(Channels {
+        dataset: dataset.into(),
+        span: Span::whole(3),
+        has_ranges: true,
+    });
+    for layout in Layout::all().filter(|layout| layout.has_volume()) {
+        let (container, file) = made(layout.extension, image.clone(), usize::MAX).unwrap();
+        let text = String::from_utf8_lossy(&file);
         assert!(
-            !String::from_utf8_lossy(&file).contains("\nevil"),
-            "{layout:?}"
+            !text.contains("\nevil") && !text.contains("<evil"),
+            "{}",
+            layout.extension
+        );
+        assert!(
+            saved_voxels(&container, &file).is_ok(),
+            "{}",
+            layout.extension
         );
     }
 }
@@ -177,13 +322,12 @@ fn damaged_files_do_not_panic() {
         (state >> 33) as usize % below
     };
     for (layout, header) in [
-        (Layout::Npy, 0..128),
-        (Layout::Mrc, 0..220),
-        (Layout::Tif, 0..200),
-        (Layout::Tif, 2048..2700),
+        ("npy", 0..128),
+        ("mrc", 0..220),
+        ("tif", 0..200),
+        ("tif", 2048..2700),
     ] {
-        let file =
-            whole_file(&Container::new(layout, image("czyx", &[2, 2, 5, 6], Dtype::U16)).unwrap());
+        let (_, file) = made(layout, image("czyx", &[2, 2, 5, 6], Dtype::U16), usize::MAX).unwrap();
         for _ in 0..3000 {
             let mut damaged = file.clone();
             for _ in 0..=random(4) {

@@ -1,15 +1,68 @@
-//! Uncompressed TIFF: the description, then directories of one size, then the planes back to back.
+//! Uncompressed TIFF in strips: the description, then directories of one size, then the planes.
 //!
 //! ImageJ ignores all directories but the first and assumes that there are no gaps between planes.
+//! It cannot read BigTIFF, so past 4 GiB there are two layouts: a BigTIFF that OME-XML describes,
+//! and a classic TIFF with a single directory, which only ImageJ and tifffile understand.
 
-mod description;
+pub(super) mod directory;
+mod imagej;
+pub(super) mod ome_xml;
 
-use super::{Contents, Layout, copy_overlap};
+use super::bytes::Window;
+use super::save::{Pages, Parsed};
+use super::{Body, Contents, Layout, Names, Roles, SaveRules, bool_as_uint8};
 use crate::error::{Result, fail};
+use crate::image::FileKind;
 use crate::index::Dtype;
+use directory::{Directory, FieldType, Variant, tag};
 
-const DESCRIPTION_START: u64 = 16;
-const DIRECTORIES_START: u64 = 2048;
+const STRIPS: Layout = Layout {
+    extension: "tif",
+    names: Names::VolumeAndSlices { term: "tif" },
+    is_in_menu: true,
+    holds_levels: false,
+    may_be_empty: false,
+    order,
+    dtype: bool_as_uint8,
+    body: Body::Plain,
+    measure: |contents| {
+        check_size(contents)?;
+        Ok(Plan::for_any_reader(contents).header_bytes())
+    },
+    compute: |contents, offset, out, _| {
+        Plan::for_any_reader(contents).fill(&mut Window::new(offset, out));
+        Ok(())
+    },
+    saves: SAVES,
+};
+
+pub(super) static TIFF: Layout = STRIPS;
+
+pub(super) static IMAGEJ_TIFF: Layout = Layout {
+    extension: "imagej.tif",
+    names: Names::Volume,
+    is_in_menu: false,
+    measure: |contents| {
+        check_size(contents)?;
+        check_imagej_can_read(contents)?;
+        Ok(Plan::for_imagej(contents).header_bytes())
+    },
+    compute: |contents, offset, out, _| {
+        Plan::for_imagej(contents).fill(&mut Window::new(offset, out));
+        Ok(())
+    },
+    ..STRIPS
+};
+
+pub(super) const SAVES: SaveRules = SaveRules::Parsed(Parsed {
+    kind: FileKind::Tiff,
+    pages: Pages::Hyperstack,
+    reversed_axes: None,
+});
+
+pub(super) const DESCRIPTION_START: u64 = 16;
+/// ImageJ's description ends before this, and its channel metadata begins here.
+const METADATA_START: u64 = 2048;
 /// Room for a directory and its values, apart from the two lists of strips.
 const DIRECTORY_BYTES: u64 = 384;
 /// libtiff maps the file, and the kernel reads this much around a mapped page.
@@ -17,237 +70,180 @@ const READAHEAD: u64 = 128 << 10;
 const STRIP_BYTES: u64 = 512 << 10;
 const MAX_STRIPS: u64 = 1024;
 
-/// A field type's code and size.
-type FieldType = (u16, usize);
-const ASCII: FieldType = (2, 1);
-const SHORT: FieldType = (3, 2);
-const LONG: FieldType = (4, 4);
-const RATIONAL: FieldType = (5, 8);
-const LONG8: FieldType = (16, 8);
-
-/// Where everything lies.
-struct Plan {
-    big: bool,
-    directories: u64,
-    plane_bytes: u64,
-    strip_rows: u64,
-    strips: u64,
+/// ImageJ's order of pages: channels fastest, then depth, then time.
+pub(super) fn order(roles: &Roles) -> Vec<usize> {
+    roles.frames_then(&[
+        roles.depth,
+        roles.channel,
+        roles.rows,
+        roles.columns,
+        roles.samples,
+    ])
 }
 
-impl Plan {
-    fn of(contents: &Contents) -> Self {
-        let (planes, rows) = (contents.plane_count(), contents.length(contents.roles.rows));
-        let plane_bytes = contents.voxel_bytes / planes;
+/// Where the voxels start if the directories end at `end`: so far on that a program which reads
+/// only the directories makes the kernel ask for no voxel.
+pub(super) fn beyond_readahead(end: u64) -> u64 {
+    // Once a walk through the directories leaves the first 16 KiB, the kernel runs up to two
+    // windows ahead.
+    let gap = if end <= READAHEAD / 8 {
+        0
+    } else {
+        2 * READAHEAD
+    };
+    let start = end.saturating_add(gap).checked_next_multiple_of(READAHEAD);
+    start.unwrap_or(u64::MAX)
+}
+
+fn check_size(contents: &Contents) -> Result<()> {
+    contents.check_lengths(
+        "TIFF",
+        &[contents.rows(), contents.columns()],
+        u32::MAX.into(),
+    )
+}
+
+fn check_imagej_can_read(contents: &Contents) -> Result<()> {
+    let dtype = contents.dtype;
+    if !matches!(dtype, Dtype::U8 | Dtype::U16 | Dtype::I16 | Dtype::F32) {
+        return contents.refuse_dtype("ImageJ");
+    }
+    if contents.image.rgb && dtype != Dtype::U8 {
+        fail!(
+            Unsupported,
+            "ImageJ's colour is uint8, not {dtype}; leave rgb out of the view"
+        );
+    }
+    let planes = contents.plane_count();
+    if planes.max(contents.voxel_bytes / planes) > i32::MAX as u64 {
+        fail!(
+            Unsupported,
+            "ImageJ takes up to 2^31 planes of up to 2 GiB each; crop the view"
+        );
+    }
+    Ok(())
+}
+
+/// Where everything lies.
+struct Plan<'a> {
+    contents: &'a Contents,
+    variant: Variant,
+    /// Only in a classic TIFF.
+    metadata: Option<imagej::Metadata>,
+    directories_start: u64,
+    directory_count: u64,
+    plane_bytes: u64,
+    strip_rows: u64,
+}
+
+impl<'a> Plan<'a> {
+    fn classic(contents: &'a Contents) -> Self {
+        let plane_bytes = contents.voxel_bytes / contents.plane_count();
         // libtiff reads a lone strip in 8 KiB pieces, so there are two at least.
-        let strip_rows = rows.div_ceil(plane_bytes.div_ceil(STRIP_BYTES).clamp(2, MAX_STRIPS));
-        let classic = Self {
-            big: false,
-            directories: planes,
+        let strips = plane_bytes.div_ceil(STRIP_BYTES).clamp(2, MAX_STRIPS);
+        let metadata = imagej::Metadata::of(contents);
+        let metadata_bytes = metadata.as_ref().map_or(0, imagej::Metadata::len);
+        Self {
+            contents,
+            variant: Variant::Classic,
+            metadata,
+            directories_start: (METADATA_START + metadata_bytes).next_multiple_of(8),
+            directory_count: contents.plane_count(),
             plane_bytes,
-            strip_rows,
-            strips: rows.div_ceil(strip_rows),
-        };
-        match contents.layout {
-            _ if classic.header_bytes().saturating_add(contents.voxel_bytes) <= u32::MAX.into() => {
-                classic
-            }
-            Layout::ImageJTif => Self {
-                directories: 1,
-                ..classic
-            },
-            _ => Self {
-                big: true,
-                ..classic
-            },
+            strip_rows: contents.rows().div_ceil(strips),
         }
     }
 
-    fn offset_type(&self) -> FieldType {
-        if self.big { LONG8 } else { LONG }
+    fn fits_4_gib(&self) -> bool {
+        self.header_bytes()
+            .saturating_add(self.contents.voxel_bytes)
+            <= u32::MAX.into()
+    }
+
+    fn for_any_reader(contents: &'a Contents) -> Self {
+        let mut plan = Self::classic(contents);
+        if !plan.fits_4_gib() {
+            (plan.variant, plan.metadata) = (Variant::Big, None);
+            plan.directories_start = DESCRIPTION_START + ome_xml::room(contents);
+        }
+        plan
+    }
+
+    fn for_imagej(contents: &'a Contents) -> Self {
+        let mut plan = Self::classic(contents);
+        if !plan.fits_4_gib() {
+            plan.directory_count = 1;
+        }
+        plan
+    }
+
+    fn strip_count(&self) -> u64 {
+        self.contents.rows().div_ceil(self.strip_rows)
     }
 
     fn directory_bytes(&self) -> u64 {
-        DIRECTORY_BYTES + 2 * self.strips * self.offset_type().1 as u64
+        DIRECTORY_BYTES + 2 * self.strip_count() * self.variant.offset_type().size()
     }
 
     fn directory_start(&self, number: u64) -> u64 {
-        number
-            .saturating_mul(self.directory_bytes())
-            .saturating_add(DIRECTORIES_START)
+        let before = number.saturating_mul(self.directory_bytes());
+        before.saturating_add(self.directories_start)
     }
 
     fn header_bytes(&self) -> u64 {
-        let end = self.directory_start(self.directories);
-        // Once a walk through the directories leaves the first 16 KiB, the kernel runs up to two windows ahead.
-        let gap = if end <= READAHEAD / 8 {
-            0
-        } else {
-            2 * READAHEAD
-        };
-        end.saturating_add(gap)
-            .checked_next_multiple_of(READAHEAD)
-            .unwrap_or(u64::MAX)
+        beyond_readahead(self.directory_start(self.directory_count))
     }
-}
 
-pub(super) fn measure(contents: &Contents) -> Result<u64> {
-    let (rows, columns) = (
-        contents.length(contents.roles.rows),
-        contents.length(contents.roles.columns),
-    );
-    contents.check_length("TIFF", rows.max(columns), u32::MAX.into())?;
-    let plan = Plan::of(contents);
-    if contents.layout == Layout::ImageJTif {
-        if !matches!(
-            contents.dtype,
-            Dtype::U8 | Dtype::U16 | Dtype::I16 | Dtype::F32
-        ) {
-            return contents.refuse_dtype("ImageJ");
+    fn description(&self) -> String {
+        let contents = self.contents;
+        match self.variant {
+            Variant::Classic => imagej::description(contents),
+            // OME lacks some types. tifffile reads the shape from this instead.
+            Variant::Big => ome_xml::describe(contents)
+                .unwrap_or_else(|| format!("{{\"shape\": {:?}}}", contents.file_shape())),
         }
-        if contents.image.rgb && contents.dtype != Dtype::U8 {
-            fail!(
-                Unsupported,
-                "ImageJ's colour is uint8, not {}; leave rgb out of the view",
-                contents.dtype
-            );
+    }
+
+    fn fill(&self, window: &mut Window) {
+        window.put(0, &self.variant.file_header(self.directories_start));
+        let (size, count) = (self.directory_bytes(), self.directory_count);
+        let mut description = String::new();
+        if !window.overlap(0, self.directory_start(1)).is_empty() {
+            description = self.description();
+            window.put(DESCRIPTION_START, description.as_bytes());
+            if let Some(metadata) = &self.metadata {
+                window.put(METADATA_START, &metadata.bytes());
+            }
         }
-        if plan.plane_bytes.max(contents.plane_count()) > i32::MAX as u64 {
-            fail!(
-                Unsupported,
-                "ImageJ takes up to 2^31 planes of up to 2 GiB each; crop the view"
+        for number in window.records(self.directories_start, size, count) {
+            let start = self.directory_start(number);
+            let next = if number + 1 < count { start + size } else { 0 };
+            window.put(
+                start,
+                &self.directory(number, &description).encode(start, next),
             );
         }
     }
-    Ok(plan.header_bytes())
-}
 
-pub(super) fn read_header(contents: &Contents, offset: u64, out: &mut [u8]) {
-    let plan = Plan::of(contents);
-    let magic: &[u8] = if plan.big {
-        b"II+\0\x08\0\0\0"
-    } else {
-        b"II*\0"
-    };
-    copy_overlap(
-        &[magic, &DIRECTORIES_START.to_le_bytes()].concat(),
-        0,
-        out,
-        offset,
-    );
-    let mut text = if plan.big {
-        description::ome(contents)
-    } else {
-        description::imagej(contents)
-    };
-    text.push('\0');
-    copy_overlap(text.as_bytes(), DESCRIPTION_START, out, offset);
-    let resolution = description::resolution(contents);
-    let first = offset.saturating_sub(DIRECTORIES_START) / plan.directory_bytes();
-    let end = (offset + out.len() as u64)
-        .saturating_sub(DIRECTORIES_START)
-        .div_ceil(plan.directory_bytes());
-    for number in first..end.min(plan.directories) {
-        let directory = directory(contents, &plan, number, text.len() as u64, resolution);
-        copy_overlap(&directory, plan.directory_start(number), out, offset);
-    }
-}
+    fn directory(&self, number: u64, description: &str) -> Directory {
+        let contents = self.contents;
+        let strip_bytes = self.plane_bytes / contents.rows() * self.strip_rows;
+        let plane_start = self.header_bytes() + number * self.plane_bytes;
+        let starts = (0..self.strip_count()).map(|strip| strip * strip_bytes);
+        let offsets = starts.clone().map(|start| plane_start + start);
+        let lengths = starts.map(|start| strip_bytes.min(self.plane_bytes - start));
 
-fn directory(
-    contents: &Contents,
-    plan: &Plan,
-    number: u64,
-    text_bytes: u64,
-    resolution: [u64; 2],
-) -> Vec<u8> {
-    let roles = &contents.roles;
-    let (rows, samples) = (contents.length(roles.rows), contents.length(roles.samples));
-    let strip_bytes = plan.plane_bytes / rows * plan.strip_rows;
-    let strip_starts = (0..plan.strips).map(|strip| strip * strip_bytes);
-    let plane_start = plan.header_bytes() + number * plan.plane_bytes;
-    let sample_format = match contents.dtype.kind() {
-        'i' => 2,
-        'f' => 3,
-        'c' => 6,
-        _ => 1,
-    };
-    let mut fields = vec![
-        (256, LONG, vec![contents.length(roles.columns)]),
-        (257, LONG, vec![rows]),
-        (
-            258,
-            SHORT,
-            vec![8 * contents.dtype.size() as u64; samples as usize],
-        ),
-        (259, SHORT, vec![1]),                          // no compression
-        (262, SHORT, vec![1 + u64::from(samples > 1)]), // black is zero, or RGB
-        (270, ASCII, vec![DESCRIPTION_START]),
-        (
-            273,
-            plan.offset_type(),
-            strip_starts
-                .clone()
-                .map(|start| plane_start + start)
-                .collect(),
-        ),
-        (277, SHORT, vec![samples]),
-        (278, LONG, vec![plan.strip_rows]),
-        (
-            279,
-            plan.offset_type(),
-            strip_starts
-                .map(|start| strip_bytes.min(plan.plane_bytes - start))
-                .collect(),
-        ),
-        (282, RATIONAL, vec![resolution[0]]),
-        (283, RATIONAL, vec![resolution[1]]),
-        (284, SHORT, vec![1]), // samples are interleaved
-        (296, SHORT, vec![1]), // the description names the unit
-        (338, SHORT, vec![2]), // the fourth sample is alpha
-        (339, SHORT, vec![sample_format; samples as usize]),
-    ];
-    fields.retain(|(tag, ..)| (*tag != 270 || number == 0) && (*tag != 338 || samples == 4));
-
-    let word = plan.offset_type().1;
-    let push =
-        |bytes: &mut Vec<u8>, value: u64, size: usize| bytes.extend(&value.to_le_bytes()[..size]);
-    let (mut bytes, mut overflow) = (Vec::new(), Vec::new());
-    push(
-        &mut bytes,
-        fields.len() as u64,
-        if plan.big { 8 } else { 2 },
-    );
-    let overflow_start =
-        plan.directory_start(number) + (bytes.len() + fields.len() * (4 + 2 * word) + word) as u64;
-    for (tag, (code, size), values) in fields {
-        push(&mut bytes, tag, 2);
-        push(&mut bytes, code.into(), 2);
-        if (code, size) == ASCII {
-            push(&mut bytes, text_bytes, word);
-            push(&mut bytes, values[0], word);
-            continue;
+        let plane = [contents.rows(), contents.columns()];
+        let mut directory = Directory::of_plane(self.variant, contents, plane);
+        directory.add(tag::ROWS_PER_STRIP, FieldType::Long, [self.strip_rows]);
+        directory.add(tag::STRIP_OFFSETS, self.variant.offset_type(), offsets);
+        directory.add(tag::STRIP_BYTE_COUNTS, self.variant.offset_type(), lengths);
+        if number == 0 {
+            directory.point_to_description(description);
+            if let Some(metadata) = &self.metadata {
+                metadata.add_fields(&mut directory, METADATA_START);
+            }
         }
-        push(&mut bytes, values.len() as u64, word);
-        let end = bytes.len() + word;
-        let place = if values.len() * size <= word {
-            &mut bytes
-        } else {
-            push(&mut bytes, overflow_start + overflow.len() as u64, word);
-            &mut overflow
-        };
-        values
-            .into_iter()
-            .for_each(|value| push(place, value, size));
-        bytes.resize(end, 0);
+        directory
     }
-    push(
-        &mut bytes,
-        if number + 1 < plan.directories {
-            plan.directory_start(number + 1)
-        } else {
-            0
-        },
-        word,
-    );
-    bytes.extend(overflow);
-    bytes
 }
