@@ -22,7 +22,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-#[allow(unused_imports)]
 pub(crate) use allocator::{release_free_memory, tune_allocator};
 #[allow(unused_imports)]
 pub(crate) use indexes::Indexes;
@@ -36,6 +35,8 @@ const PATIENCE: Duration = Duration::from_millis(500);
 pub(crate) enum Use {
     /// Clean voxels, and spare buffers for them.
     Cached,
+    /// What the cache knows of chunks that are absent or spilled.
+    Bookkeeping,
     /// Chunks in the hands of decoders and encoders.
     Work,
     /// Encoded chunks that wait for the rest of their object.
@@ -59,7 +60,7 @@ pub(crate) trait Reclaim: Send + Sync {
 pub(crate) struct Budget {
     limit: u64,
     state: Mutex<State>,
-    work_ended: Condvar,
+    released: Condvar,
     reclaimers: RwLock<Vec<Weak<dyn Reclaim>>>,
 }
 
@@ -93,7 +94,7 @@ impl Budget {
                 in_accounts: 0,
                 last_progress: Instant::now(),
             }),
-            work_ended: Condvar::new(),
+            released: Condvar::new(),
             reclaimers: RwLock::default(),
         })
     }
@@ -106,7 +107,7 @@ impl Budget {
     pub(crate) fn share(&self, purpose: Use) -> u64 {
         match purpose {
             Use::Cached | Use::Work => self.limit,
-            Use::Staged => self.limit / 3,
+            Use::Staged | Use::Bookkeeping => self.limit / 3,
             Use::Ranges | Use::Names | Use::Indexes => self.limit / 8,
         }
     }
@@ -115,7 +116,15 @@ impl Budget {
         self.state.lock().used[purpose as usize]
     }
 
+    /// What the lasting uses leave to cached voxels and to work.
+    pub(crate) fn room_for_voxels(&self) -> u64 {
+        let state = self.state.lock();
+        let voxels = state.used[Use::Cached as usize] + state.used[Use::Work as usize];
+        self.limit.saturating_sub(state.total() - voxels)
+    }
+
     /// The most that was ever reserved at once.
+    #[cfg(test)]
     pub(crate) fn peak(&self) -> u64 {
         self.state.lock().peak
     }
@@ -232,11 +241,14 @@ impl Account {
         }
         let mut state = self.budget.state.lock();
         let others_are_stuck = began.max(state.last_progress).elapsed() >= PATIENCE;
-        if self.held.load(Relaxed) == 0 && (state.in_accounts == 0 || others_are_stuck) {
+        // What could not be evicted is in the hands of readers, who will soon let go of it.
+        let is_in_use = state.used[Use::Cached as usize] >= (self.budget.limit / 2).max(1);
+        let is_alone = state.in_accounts == 0 && !is_in_use;
+        if self.held.load(Relaxed) == 0 && (is_alone || others_are_stuck) {
             return Some(self.grant(&mut state, bytes));
         }
-        // The timeout also notices cached voxels that a reader has let go of, which wakes nobody.
-        self.budget.work_ended.wait_for(&mut state, PATIENCE / 25);
+        // The timeout also notices memory that has become evictable, which wakes nobody.
+        self.budget.released.wait_for(&mut state, PATIENCE / 25);
         None
     }
 
@@ -360,8 +372,8 @@ impl Reservation {
             held.fetch_sub(bytes, Relaxed);
             state.in_accounts -= bytes;
             state.last_progress = Instant::now();
-            self.budget.work_ended.notify_all();
         }
+        self.budget.released.notify_all();
     }
 }
 

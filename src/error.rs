@@ -55,6 +55,8 @@ pub enum Kind {
     NotDirectory,
     /// A file was needed.
     IsDirectory,
+    /// Whoever asked for it has stopped waiting.
+    Interrupted,
 }
 
 impl Error {

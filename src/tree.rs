@@ -68,6 +68,10 @@ pub(crate) struct Status {
     pub(crate) cache_hits: u64,
     pub(crate) cache_misses: u64,
     pub(crate) spill_bytes: u64,
+    #[serde(default)]
+    pub(crate) prefetched_bytes: u64,
+    #[serde(default)]
+    pub(crate) prefetch_unused_bytes: u64,
     pub(crate) chunks_decoded: u64,
     pub(crate) chunks_encoded: u64,
     pub(crate) pending_bytes: u64,
@@ -162,19 +166,20 @@ impl Tree {
     }
 
     pub(crate) fn status(&self) -> Status {
-        let (counters, (cache_bytes, spill_bytes)) =
-            (&self.engine.counters, self.engine.cached_bytes());
+        let reads = self.engine.readers.statistics();
         Status {
             pid: std::process::id(),
             source: self.source.address(),
             writable: self.is_writable(),
-            cache_bytes,
+            cache_bytes: reads.cache_bytes,
             cache_limit: self.engine.settings.cache_bytes,
-            cache_hits: counters.cache_hits.load(Relaxed),
-            cache_misses: counters.cache_misses.load(Relaxed),
-            spill_bytes,
-            chunks_decoded: counters.chunks_decoded.load(Relaxed),
-            chunks_encoded: counters.chunks_encoded.load(Relaxed),
+            cache_hits: reads.cache_hits,
+            cache_misses: reads.cache_misses,
+            spill_bytes: reads.spill_bytes,
+            prefetched_bytes: reads.prefetched_bytes,
+            prefetch_unused_bytes: reads.prefetch_unused_bytes,
+            chunks_decoded: reads.chunks_decoded,
+            chunks_encoded: self.engine.counters.chunks_encoded.load(Relaxed),
             pending_bytes: self
                 .writeback
                 .as_ref()

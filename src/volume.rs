@@ -5,55 +5,48 @@
 
 mod buffers;
 mod cache;
+mod chunks;
 mod compose;
 mod engine;
 mod journal;
-mod load;
-mod loans;
 mod marks;
 mod patch;
 mod pending;
 mod publish;
-mod read;
+mod reading;
 mod records;
 mod recovery;
-mod recycle;
 mod rewrite;
 mod spill;
-mod strips;
-mod sweep;
 mod workers;
 mod writeback;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
 use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Description, Node, Source};
-use crate::index::{Grid, Lattice, Placement, Position};
+use crate::index::{Grid, Lattice, Placement, Position, Selection};
 pub(crate) use buffers::HUGE_PAGE;
 pub(crate) use engine::{Engine, Settings};
 #[cfg(fuzzing)]
 pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
-pub(crate) use loans::Loans;
 pub(crate) use marks::{clear_stale, is_stale, mark_coarser_levels};
 pub(crate) use patch::Patch;
 pub(crate) use pending::Commit;
+pub(crate) use reading::{LentRows as Loans, Reading};
 pub(crate) use records::Records;
 pub(crate) use recovery::Held;
-pub(crate) use sweep::Reading;
 pub(crate) use workers::fan_out;
 pub(crate) use writeback::{NewCommit, WriteBack};
 
 /// One dataset, as long as its shape, type and encoding stay the same.
 pub(crate) struct Volume {
     engine: Arc<Engine>,
-    /// Names it in the cache.
     id: u64,
     array: Arc<dyn Array>,
     chunk_bytes: usize,
@@ -63,11 +56,7 @@ pub(crate) struct Volume {
     origin: Option<(Source, String)>,
     metadata: Mutex<Metadata>,
     changes: Mutex<Changes>,
-    /// When open files last had its chunks checked.
-    watched: Mutex<Instant>,
-    has_bands: AtomicBool,
-    strips: Option<strips::Strips>,
-    recycled: Mutex<recycle::Recycled>,
+    reader: Arc<reading::Reader>,
     records: Mutex<HashMap<String, Arc<Records>>>,
     pending: Mutex<pending::Pending>,
     committing: Mutex<()>,
@@ -105,10 +94,11 @@ impl Volume {
                 checked: Instant::now(),
             }),
             changes: Mutex::default(),
-            watched: Instant::now().into(),
-            has_bands: false.into(),
-            strips: strips::Strips::new(&*array, &engine.settings),
-            recycled: Mutex::default(),
+            reader: reading::Reader::new(
+                &engine.readers,
+                array.clone(),
+                engine.refresh(array.is_remote()),
+            ),
             records: Mutex::default(),
             pending: Mutex::default(),
             committing: Mutex::default(),
@@ -131,7 +121,54 @@ impl Volume {
     }
 
     pub(crate) fn changes(&self) -> Changes {
-        *self.changes.lock()
+        let (own, (count, last)) = (*self.changes.lock(), self.reader.outside_changes());
+        Changes {
+            count: own.count + count,
+            last: own.last.max(last),
+        }
+    }
+
+    /// Fills `out` with the selection, in C order and little-endian.
+    pub(crate) fn read(self: &Arc<Self>, selection: &Selection, out: &mut [u8]) -> Result<()> {
+        self.read_part(selection, out, None, None)
+    }
+
+    /// As [`Self::read`]. Knowing the file that is being read allows prefetch. With `lent`, parts
+    /// of `out` may be left to it.
+    pub(crate) fn read_part(
+        self: &Arc<Self>,
+        selection: &Selection,
+        out: &mut [u8],
+        reading: Option<Reading>,
+        lent: Option<&mut Loans>,
+    ) -> Result<()> {
+        if selection.count() == 0 {
+            return Ok(());
+        }
+        self.check_metadata()?;
+        let target = Placement::dense(selection, self.item_size());
+        // Taken first, so that a write which is published meanwhile is in one of the two.
+        let overlay = self.pending.lock().overlay(self, target.lattice());
+        if !overlay.covers(target.lattice()) {
+            let request = reading::Request {
+                target: &target,
+                reading,
+                not_before: self.record_last_found(),
+                is_hidden: &|part| !overlay.is_empty() && overlay.covers(part),
+            };
+            let lent = lent.filter(|_| overlay.is_empty());
+            if let Err(error) = self.reader.read(&request, out, lent) {
+                if error.kind() != Kind::Interrupted {
+                    self.engine.report(&error);
+                }
+                return Err(error);
+            }
+        }
+        overlay.apply(self.item_size(), &target, out)
+    }
+
+    pub(crate) fn look_for_outside_changes(&self) {
+        self.reader.look_for_outside_changes();
     }
 
     /// Whether both show the same stored voxels.
@@ -230,7 +267,7 @@ impl Volume {
     }
 
     fn chunk_placement(&self, chunk: &[u64]) -> Placement {
-        Placement::chunk(&self.description().grid, chunk, self.item_size())
+        self.reader.chunks().placement(chunk)
     }
 
     fn is_one_chunk_per_object(&self) -> bool {

@@ -157,6 +157,7 @@ impl Flags {
         let (flags, spelled, usual) = (self.clone(), self.spelled()?, Settings::default());
         let spill_dir = flags.spill_dir.or(spelled.spill_dir);
         let settings = Settings {
+            tuning: usual.tuning,
             cache_bytes: flags
                 .cache_size
                 .or(spelled.cache_size)

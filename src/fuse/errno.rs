@@ -20,5 +20,6 @@ pub(super) fn errno(error: &Error) -> Errno {
         Kind::Exists => Errno::EEXIST,
         Kind::NotDirectory => Errno::ENOTDIR,
         Kind::IsDirectory => Errno::EISDIR,
+        Kind::Interrupted => Errno::EINTR,
     }
 }

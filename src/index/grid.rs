@@ -1,5 +1,7 @@
 //! The chunk grid.
 
+use std::ops::Range;
+
 use super::{Lattice, Position, Region};
 
 /// Equal cells laid over a dataset. Cells at the edges reach past it.
@@ -52,6 +54,32 @@ impl Grid {
         }))
     }
 
+    /// The index along `axis` of the cells that hold `position`.
+    pub(crate) fn index_along(&self, axis: usize, position: u64) -> u64 {
+        (position + self.offset[axis]) / self.cell[axis]
+    }
+
+    /// The dataset's positions along `axis` within the cells of that `index`.
+    pub(crate) fn range_along(&self, axis: usize, index: u64) -> Range<u64> {
+        let edge = |index: u64| {
+            index
+                .saturating_mul(self.cell[axis])
+                .saturating_sub(self.offset[axis])
+                .min(self.shape[axis])
+        };
+        edge(index)..edge(index + 1)
+    }
+
+    /// How many cells [`Self::cells_touching`] gives.
+    pub(crate) fn count_touching(&self, lattice: &Lattice) -> u64 {
+        let hull = self.cells_of(&lattice.bounds()).shape();
+        let counts = hull
+            .iter()
+            .zip(&lattice.0)
+            .map(|(cells, run)| run.len.min(*cells));
+        counts.fold(1, u64::saturating_mul)
+    }
+
     /// The indexes of all cells that hold voxels.
     pub(crate) fn cells(&self) -> Region {
         self.cells_of(&Region::whole(&self.shape))
@@ -94,14 +122,6 @@ impl Grid {
 
     /// The dataset's voxels within the cell `index`.
     pub(crate) fn region(&self, index: &[u64]) -> Region {
-        Region::from_ranges(index.iter().enumerate().map(|(axis, &index)| {
-            let edge = |index: u64| {
-                index
-                    .saturating_mul(self.cell[axis])
-                    .saturating_sub(self.offset[axis])
-                    .min(self.shape[axis])
-            };
-            edge(index)..edge(index + 1)
-        }))
+        Region::from_ranges((0..index.len()).map(|axis| self.range_along(axis, index[axis])))
     }
 }

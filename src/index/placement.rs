@@ -169,8 +169,25 @@ impl Placement {
 
     /// Copies the voxels that `source`, laid out as `self`, shares with `target`, laid out as `to`.
     pub(crate) fn copy(&self, source: &[u8], to: &Self, target: &mut [u8]) {
-        self.transfer(to)
-            .inspect(|transfer| transfer.copy(source, target));
+        if let Some(transfer) = self.transfer(to) {
+            transfer.copy(source, target);
+        }
+    }
+
+    /// Sets the voxels of `part` in `target`, which is laid out as `self`, to `value`.
+    pub(crate) fn fill(&self, part: &Lattice, value: &[u8], target: &mut [u8]) {
+        const SHORTEST_ROW: usize = 64;
+        let Some(part) = self.restrict(part) else {
+            return;
+        };
+        match part.transfer(&part) {
+            Some(rows) if rows.piece_len() >= SHORTEST_ROW => {
+                for (_, start) in rows.pieces() {
+                    fill(&mut target[start..][..rows.piece_len()], value);
+                }
+            }
+            _ => Self::constant(part.lattice.clone(), self.item_size).copy(value, &part, target),
+        }
     }
 }
 
@@ -179,8 +196,8 @@ pub(crate) fn fill(target: &mut [u8], value: &[u8]) {
     if value.iter().all(|byte| *byte == value[0]) {
         target.fill(value[0]);
     } else {
-        target
-            .chunks_exact_mut(value.len())
-            .for_each(|voxel| voxel.copy_from_slice(value));
+        for voxel in target.chunks_exact_mut(value.len()) {
+            voxel.copy_from_slice(value);
+        }
     }
 }

@@ -62,6 +62,21 @@ impl Region {
         (shared.count() > 0).then_some(shared)
     }
 
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        (0..self.rank())
+            .all(|axis| self.start[axis] <= other.start[axis] && other.end[axis] <= self.end[axis])
+    }
+
+    pub(crate) fn range(&self, axis: usize) -> std::ops::Range<u64> {
+        self.start[axis]..self.end[axis]
+    }
+
+    /// The same box, but for its extent along `axis`.
+    pub(crate) fn with_range(mut self, axis: usize, range: std::ops::Range<u64>) -> Self {
+        (self.start[axis], self.end[axis]) = (range.start, range.end);
+        self
+    }
+
     /// The smallest box that holds both.
     pub(crate) fn hull(&self, other: &Self) -> Self {
         Self::from_ranges((0..self.rank()).map(|axis| {

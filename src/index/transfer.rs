@@ -74,7 +74,9 @@ impl Transfer {
                 }
                 transfers.next();
             }
-            first.loops.extend((across.count > 1).then_some(across));
+            if across.count > 1 {
+                first.loops.push(across);
+            }
             Some(Self::new(first.from, first.to, first.piece, first.loops))
         })
     }
@@ -142,9 +144,9 @@ impl Transfer {
             for _ in 0..inner.count {
                 if PIECE >= 32 {
                     let ahead = target.as_ptr().wrapping_offset(to + ROWS_AHEAD * outer.to);
-                    (0..PIECE)
-                        .step_by(64)
-                        .for_each(|line| prefetch(ahead.wrapping_add(line)));
+                    for line in (0..PIECE).step_by(64) {
+                        prefetch(ahead.wrapping_add(line));
+                    }
                 }
                 target[to as usize..][..piece].copy_from_slice(&source[from as usize..][..piece]);
                 from += inner.from;

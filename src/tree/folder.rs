@@ -80,6 +80,7 @@ impl Target {
     pub(super) fn read(&self, offset: u64, out: &mut [u8], is_sequential: bool) -> Result<()> {
         let reading = Some(Reading {
             file: &self.source,
+            abandoned: None,
             is_sequential,
         });
         let voxels = self.folder.dataset.voxels(reading);
@@ -120,6 +121,7 @@ impl Target {
                 out,
                 Some(Reading {
                     file: &self.source,
+                    abandoned: None,
                     is_sequential,
                 }),
                 Some(loans),

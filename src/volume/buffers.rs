@@ -1,17 +1,26 @@
 //! Recycled voxel buffers. Page faults on fresh memory cost as much as a fast codec, so buffers are
 //! reused, and cut from huge pages where the kernel has them.
+//!
+//! Whoever takes a buffer pays for it with a reservation. A buffer that comes back is kept as a
+//! spare, which the pool pays for while the budget has free room, and gives up first.
 
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
+use crate::budget::{Budget, Reclaim, Reservation, Use, release_free_memory};
 use crate::error::{IoContext, Result};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Anything smaller would waste much of its last page.
 const SMALLEST_MAPPED: usize = 16 << 10;
+
+/// Bytes of small buffers that went back to the allocator since it last returned memory.
+static FREED_TO_HEAP: AtomicUsize = AtomicUsize::new(0);
 
 /// Bytes of a mapping that belong to one owner alone.
 struct Piece {
@@ -36,15 +45,40 @@ impl Drop for Piece {
     }
 }
 
-#[derive(Default)]
 struct Spares {
-    pieces: Vec<Piece>,
-    bytes: usize,
+    by_capacity: HashMap<usize, Vec<Piece>>,
+    bytes: u64,
+    paid: Reservation,
+    /// This much stays even when the budget is full, so that a block which is evicted to make room
+    /// can pass its buffer on to the block that takes its place.
+    unpaid: u64,
+}
+
+impl Spares {
+    fn take(&mut self, capacity: usize) -> Option<Piece> {
+        let pieces = self.by_capacity.get_mut(&capacity)?;
+        let piece = pieces.pop()?;
+        if pieces.is_empty() {
+            self.by_capacity.remove(&capacity);
+        }
+        self.bytes -= capacity as u64;
+        self.paid.resize(self.paid.bytes().min(self.owed()));
+        Some(piece)
+    }
+
+    /// Takes a spare to free it: one of another size than `capacity`, if there is any.
+    fn take_unlike(&mut self, capacity: usize) -> Option<Piece> {
+        let other = self.by_capacity.keys().find(|other| **other != capacity);
+        self.take(*other.unwrap_or(&capacity))
+    }
+
+    fn owed(&self) -> u64 {
+        self.bytes.saturating_sub(self.unpaid)
+    }
 }
 
 pub(super) struct Pool {
     spares: Mutex<Spares>,
-    spare_limit: usize,
 }
 
 /// Its content is whatever the last user left.
@@ -60,12 +94,18 @@ enum Backing {
 }
 
 impl Pool {
-    pub(super) fn new(cache_bytes: u64) -> Arc<Self> {
-        // Spares are mostly evicted chunks whose place in the cache is already promised to a load.
-        Arc::new(Self {
-            spares: Mutex::default(),
-            spare_limit: (cache_bytes as usize / 2).max(2 * HUGE_PAGE),
-        })
+    pub(super) fn new(budget: &Arc<Budget>) -> Arc<Self> {
+        let pool = Arc::new(Self {
+            spares: Mutex::new(Spares {
+                by_capacity: HashMap::new(),
+                bytes: 0,
+                paid: budget.empty(Use::Cached),
+                unpaid: (budget.limit() / 8).clamp(2 << 20, 16 << 20),
+            }),
+        });
+        let reclaimer: Weak<Self> = Arc::downgrade(&pool);
+        budget.add_reclaimer(reclaimer);
+        pool
     }
 
     pub(super) fn take(self: &Arc<Self>, len: usize) -> Result<Buffer> {
@@ -73,9 +113,11 @@ impl Pool {
             return Ok(Buffer(Backing::Small(vec![0; len])));
         }
         let capacity = len.next_multiple_of(page_size());
-        let piece = self
-            .reuse(capacity)
-            .map_or_else(|| self.map(capacity), Ok)?;
+        let spare = self.spares.lock().take(capacity);
+        let piece = match spare {
+            Some(piece) => piece,
+            None => self.map(capacity)?,
+        };
         Ok(Buffer(Backing::Mapped {
             piece: Some(piece),
             len,
@@ -83,32 +125,12 @@ impl Pool {
         }))
     }
 
-    /// Without a spare of this size, frees as much in other sizes, so that the total does not grow.
-    fn reuse(&self, capacity: usize) -> Option<Piece> {
-        let mut spares = self.spares.lock();
-        if let Some(place) = spares
-            .pieces
-            .iter()
-            .rposition(|piece| piece.capacity == capacity)
-        {
-            spares.bytes -= capacity;
-            return Some(spares.pieces.remove(place));
-        }
-        let keep = spares
-            .bytes
-            .saturating_sub(capacity.max(HUGE_PAGE))
-            .max(self.spare_limit.min(16 * HUGE_PAGE) / 2);
-        let mut freed = Vec::new();
-        while spares.bytes > keep {
-            let piece = spares.pieces.remove(0);
-            spares.bytes -= piece.capacity;
-            freed.push(piece);
-        }
-        drop(spares);
-        None
-    }
-
     fn map(&self, capacity: usize) -> Result<Piece> {
+        // Large buffers are taking the place of small ones, whose memory the allocator would keep.
+        if FREED_TO_HEAP.load(Relaxed) > 4 * HUGE_PAGE {
+            FREED_TO_HEAP.store(0, Relaxed);
+            release_free_memory();
+        }
         let count = (HUGE_PAGE / capacity).max(1);
         let mapping = MmapMut::map_anon((count * capacity).next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
         let mapping = Arc::new(MmapRaw::from(
@@ -126,16 +148,40 @@ impl Pool {
             offset: start + number * capacity,
             capacity,
         };
-        (1..count).for_each(|number| self.give_back(piece(number)));
+        for number in 1..count {
+            self.give_back(piece(number));
+        }
         Ok(piece(0))
     }
 
     fn give_back(&self, piece: Piece) {
+        // Declared before the lock is taken, so that pages are returned after it is released.
+        let mut freed = Vec::new();
+        let capacity = piece.capacity;
         let mut spares = self.spares.lock();
-        if spares.bytes + piece.capacity <= self.spare_limit {
-            spares.bytes += piece.capacity;
-            spares.pieces.push(piece);
+        spares.bytes += capacity as u64;
+        spares.by_capacity.entry(capacity).or_default().push(piece);
+        loop {
+            let due = spares.owed() - spares.paid.bytes();
+            if due == 0 || spares.paid.grow_into_free(due) {
+                return;
+            }
+            freed.push(spares.take_unlike(capacity));
         }
+    }
+}
+
+impl Reclaim for Pool {
+    fn reclaim(&self, bytes: u64) -> bool {
+        let mut freed = Vec::new();
+        let mut spares = self.spares.lock();
+        let kept = spares.paid.bytes().saturating_sub(bytes);
+        while spares.paid.bytes() > kept
+            && let Some(piece) = spares.take_unlike(0)
+        {
+            freed.push(piece);
+        }
+        !freed.is_empty()
     }
 }
 
@@ -172,10 +218,15 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Backing::Mapped { piece, pool, .. } = &mut self.0
-            && let Some(piece) = piece.take()
-        {
-            pool.give_back(piece);
+        match &mut self.0 {
+            Backing::Small(bytes) => {
+                FREED_TO_HEAP.fetch_add(bytes.len(), Relaxed);
+            }
+            Backing::Mapped { piece, pool, .. } => {
+                if let Some(piece) = piece.take() {
+                    pool.give_back(piece);
+                }
+            }
         }
     }
 }

@@ -134,16 +134,16 @@ impl Volume {
 
     fn decode_base(&self, task: &Task, base: Base) -> Result<Buffer> {
         match base.and_then(|base| {
-            base.map(|encoded| self.decode(&task.chunk, &encoded))
+            base.map(|encoded| self.reader.chunks().decode(&task.chunk, &encoded))
                 .transpose()
         }) {
             Ok(Some(voxels)) => Ok(voxels),
             Ok(None) if !self.is_at_edge(task) && self.is_covered(task) => {
                 self.engine.pool.take(self.chunk_bytes)
             }
-            Ok(None) => self.blank_chunk(),
+            Ok(None) => self.reader.chunks().blank(),
             Err(error) if error.kind() == Kind::Corrupt && self.is_covered(task) => {
-                self.blank_chunk()
+                self.reader.chunks().blank()
             }
             Err(error) => Err(error),
         }
@@ -199,8 +199,8 @@ impl Volume {
             let bases = self.array.read_old(old, &[task[0].chunk.clone()])?;
             let before = bases.iter().map(|base| {
                 base.clone()?.map_or_else(
-                    || self.blank_chunk(),
-                    |old| self.decode(&task[0].chunk, &old),
+                    || self.reader.chunks().blank(),
+                    |old| self.reader.chunks().decode(&task[0].chunk, &old),
                 )
             });
             for (before, after) in before.zip(self.compose(task, bases.clone())) {

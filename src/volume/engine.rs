@@ -10,10 +10,9 @@ use parking_lot::Mutex;
 
 use super::Volume;
 use super::buffers::Pool;
-use super::cache::Cache;
+use super::reading::{Readers, Tuning};
 use super::spill::Spill;
-use super::sweep::Sweeps;
-use super::workers::{Permits, Workers};
+use super::workers::Permits;
 use crate::budget::Budget;
 use crate::error::Error;
 use crate::format::{Array, Source};
@@ -31,6 +30,8 @@ pub(crate) struct Settings {
     pub(crate) threads: usize,
     /// How long what was read is trusted. `None` picks by the kind of storage.
     pub(crate) refresh: Option<Duration>,
+    #[serde(skip)]
+    pub(crate) tuning: Tuning,
 }
 
 impl Default for Settings {
@@ -44,16 +45,14 @@ impl Default for Settings {
                 .into(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             refresh: None,
+            tuning: Tuning::default(),
         }
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) chunks_decoded: AtomicU64,
     pub(crate) chunks_encoded: AtomicU64,
-    pub(crate) cache_hits: AtomicU64,
-    pub(crate) cache_misses: AtomicU64,
 }
 
 pub(crate) struct Engine {
@@ -61,12 +60,9 @@ pub(crate) struct Engine {
     pub(crate) counters: Counters,
     #[allow(dead_code)]
     pub(crate) budget: Arc<Budget>,
-    pub(super) cache: Cache,
+    pub(crate) readers: Arc<Readers>,
     pub(super) pool: Arc<Pool>,
     pub(super) spill: Arc<Spill>,
-    pub(super) sweeps: Sweeps,
-    pub(super) local_workers: Workers,
-    pub(super) remote_workers: Workers,
     pub(super) encoders: Permits,
     volumes: Mutex<HashMap<String, Weak<Volume>>>,
     next_volume: AtomicU64,
@@ -77,15 +73,14 @@ impl Engine {
     pub(crate) fn new(settings: Settings) -> Arc<Self> {
         let budget = Budget::new(settings.cache_bytes);
         budget.pay_for_indexes();
+        let pool = Pool::new(&budget);
+        let spill = Spill::new(settings.spill_dir.clone(), settings.disk_bytes);
         Arc::new(Self {
-            budget,
             counters: Counters::default(),
-            cache: Cache::new(settings.cache_bytes, settings.disk_bytes),
-            pool: Pool::new(settings.cache_bytes),
-            spill: Spill::new(settings.spill_dir.clone()),
-            sweeps: Sweeps::default(),
-            local_workers: Workers::new(settings.threads),
-            remote_workers: Workers::new(REMOTE_REQUESTS),
+            readers: Readers::new(&settings, &budget, &pool, &spill),
+            budget,
+            pool,
+            spill,
             encoders: Permits::new(settings.threads),
             volumes: Mutex::default(),
             next_volume: AtomicU64::new(0),
@@ -137,11 +132,6 @@ impl Engine {
         self.settings
             .refresh
             .unwrap_or(Duration::from_secs(if is_remote { 60 } else { 2 }))
-    }
-
-    /// Bytes cached in memory and spilled to disk.
-    pub(crate) fn cached_bytes(&self) -> (u64, u64) {
-        self.cache.used()
     }
 
     /// Logs an error and keeps it for `status`, once however often it recurs.

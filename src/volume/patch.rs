@@ -1,13 +1,12 @@
 //! Written voxels that are not in the store yet, and reading parts of them back.
 
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::journal::Payload;
+use super::spill::visit_file;
 use crate::error::{IoContext, Result};
 use crate::index::{Lattice, Placement, Selection};
 
@@ -70,29 +69,4 @@ impl Patch {
         }
         Ok(())
     }
-}
-
-/// Reads the voxels of `part` in few, bounded reads, passing over wide gaps between them.
-pub(super) fn visit_file(
-    file: &File,
-    part: &Placement,
-    visit: &mut dyn FnMut(&Placement, &[u8]),
-) -> io::Result<()> {
-    const LONGEST_READ: u64 = 256 << 10;
-    const WIDEST_GAP: u64 = 4096;
-    thread_local!(static WINDOW: std::cell::RefCell<Vec<u8>> = vec![0; LONGEST_READ as usize].into());
-    let len = |part: &Placement| part.byte_range().end - part.byte_range().start;
-    if let Some(halves) = part.halves()
-        && (len(part) > LONGEST_READ || len(part) > len(&halves[0]) + len(&halves[1]) + WIDEST_GAP)
-    {
-        return halves
-            .iter()
-            .try_for_each(|half| visit_file(file, half, visit));
-    }
-    WINDOW.with_borrow_mut(|window| {
-        let (start, window) = (part.byte_range().start, &mut window[..len(part) as usize]);
-        file.read_exact_at(window, start)?;
-        visit(&part.clone().shifted(-(start as i64)), window);
-        Ok(())
-    })
 }

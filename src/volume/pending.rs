@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::cache::Unit;
 use super::journal::format::{Base, CommitRecord, Record};
 use super::journal::{Journal, Payload};
 use super::{Patch, Volume};
@@ -350,17 +349,6 @@ impl Overlay {
                 && parts.iter().map(shared).sum::<u64>() == wanted.count()
         };
         self.0.iter().any(is_whole)
-    }
-
-    /// Whether the read needs nothing of `unit`.
-    pub(super) fn hides(&self, volume: &Volume, unit: &Unit, wanted: &Lattice) -> bool {
-        let Unit::Chunk(chunk) = unit else {
-            return false;
-        };
-        !self.is_empty()
-            && wanted
-                .clip(&volume.description().grid.region(chunk))
-                .is_some_and(|part| self.covers(&part))
     }
 
     pub(super) fn apply(&self, item_size: usize, target: &Placement, out: &mut [u8]) -> Result<()> {

@@ -276,19 +276,27 @@ impl Recovery<'_> {
         let is_forced = self.policy == Held::Apply;
         // Objects were numbered on another grid if the metadata has changed.
         let is_same = volume.description().fingerprint() == dataset.fingerprint;
-        let verdicts = fan_out(volume.workers().count, &objects, |(object, pieces)| {
-            let trail = history
-                .objects
-                .get(&(dataset.dataset, object.clone()))
-                .filter(|_| is_same);
-            judge(
-                &volume,
-                object,
-                pieces,
-                trail.unwrap_or(&Trail::default()),
-                is_forced,
-            )
-        });
+        let verdicts = fan_out(
+            if volume.is_remote() {
+                super::engine::REMOTE_REQUESTS
+            } else {
+                volume.engine.settings.threads
+            },
+            &objects,
+            |(object, pieces)| {
+                let trail = history
+                    .objects
+                    .get(&(dataset.dataset, object.clone()))
+                    .filter(|_| is_same);
+                judge(
+                    &volume,
+                    object,
+                    pieces,
+                    trail.unwrap_or(&Trail::default()),
+                    is_forced,
+                )
+            },
+        );
         let mut reasons = BTreeMap::<u64, Vec<Error>>::new();
         for ((object, pieces), (waiting, verdict)) in objects.iter().zip(verdicts) {
             // Once the object has been written again, the store can no longer show this.

@@ -11,12 +11,11 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::buffers::Buffer;
-use super::cache::Unit;
 use super::compose::Task;
 use super::engine::REMOTE_REQUESTS;
 use super::spill::Extent;
 use super::{Patch, Volume, fan_out};
-use crate::error::{Error, IoContext, Kind, Result, error};
+use crate::error::{Error, Kind, Result, error};
 use crate::format::{ChangedChunks, Located};
 use crate::index::Position;
 use crate::storage::{Receipt, Replacement, SharedSync, Sink, Version, retry_conflicts};
@@ -80,12 +79,7 @@ impl ChangedChunks for Staging {
     fn encoded(&self, number: usize) -> Result<Bytes> {
         match &self.encoded[number] {
             Parked::Memory(bytes) => Ok(bytes.clone()),
-            Parked::Disk(extent, len) => {
-                let mut bytes = vec![0; *len];
-                std::os::unix::fs::FileExt::read_exact_at(&*extent.file, &mut bytes, extent.offset)
-                    .at("the spill file")?;
-                Ok(bytes.into())
-            }
+            Parked::Disk(extent, len) => Ok(extent.read_bytes(*len)?.into()),
         }
     }
 }
@@ -147,16 +141,14 @@ impl Volume {
                 .max(1),
             memory_left: staging_bytes.into(),
         };
-        let _loan = self
-            .engine
-            .cache
-            .lend_memory((3 * batch_bytes * settings.threads as u64).min(
-                if self.is_one_chunk_per_object() {
-                    2 * (changes.len() * self.chunk_bytes) as u64
-                } else {
-                    u64::MAX
-                },
-            ));
+        let _memory = self.engine.budget.charge(
+            crate::budget::Use::Work,
+            (3 * batch_bytes * settings.threads as u64).min(if self.is_one_chunk_per_object() {
+                2 * (changes.len() * self.chunk_bytes) as u64
+            } else {
+                u64::MAX
+            }),
+        );
         fan_out(at_once, &groups, |group| round.rewrite_group(group));
     }
 
@@ -255,6 +247,7 @@ impl Round<'_> {
         let edited = volume.apply_metadata_edit();
         let members: Vec<_> = numbers.iter().zip(&located).zip(&staged).collect();
         let sync = SharedSync::default();
+        let asked = std::time::Instant::now();
         let outcomes = fan_out(self.requests, &members, |((number, old), staging)| {
             edited.clone()?;
             let (old, staging) = (
@@ -272,7 +265,7 @@ impl Round<'_> {
             // Also after a failure, which may have come when the object was already replaced.
             staging
                 .into_iter()
-                .for_each(|staging| self.update_cache(staging, outcome.as_ref().ok()));
+                .for_each(|staging| self.update_cache(staging, outcome.as_ref().ok(), asked));
         }
         self.memory_left.fetch_add(parked_bytes, Relaxed);
         outcomes
@@ -306,10 +299,7 @@ impl Round<'_> {
             let encoded = encoded
                 .map_err(|cause| cause.within(volume.array.storage().address(&task.old.key)))?;
             engine.counters.chunks_encoded.fetch_add(1, Relaxed);
-            let is_read = keeps_decoded
-                && engine
-                    .cache
-                    .contains(volume.id, &Unit::Chunk(task.chunk.clone()));
+            let is_read = keeps_decoded && volume.reader.holds(&task.chunk);
             Ok((self.park(encoded)?, is_read.then_some(voxels)))
         };
         batch
@@ -361,25 +351,13 @@ impl Round<'_> {
         )
     }
 
-    fn update_cache(&self, staging: Staging, version: Option<&Version>) {
-        let volume = self.volume;
-        let regions = staging
-            .indexes
-            .iter()
-            .map(|chunk| volume.description().grid.region(chunk));
-        let Some(hull) = regions.reduce(|hull, region| hull.hull(&region)) else {
-            return;
-        };
-        let chunks = staging
-            .indexes
-            .into_iter()
-            .zip(staging.decoded)
-            .map(|(chunk, voxels)| {
-                let loaded = voxels.zip(version).map(|(voxels, version)| {
-                    volume.loaded_chunk(&chunk, Some(voxels), Some(version.clone()))
-                });
-                (chunk, loaded)
-            });
-        volume.replace_cached(&hull, chunks.collect());
+    fn update_cache(&self, staging: Staging, version: Option<&Version>, asked: std::time::Instant) {
+        let reader = &self.volume.reader;
+        for (chunk, voxels) in staging.indexes.iter().zip(staging.decoded) {
+            reader.invalidate(&self.volume.description().grid.region(chunk));
+            if let (Some(voxels), Some(version)) = (voxels, version) {
+                reader.offer(chunk, voxels, version.clone(), asked);
+            }
+        }
     }
 }

@@ -175,7 +175,7 @@ impl WriteBack {
             }
         })?;
         self.engine
-            .cache
+            .readers
             .set_journal_bytes(self.usage.load(Relaxed));
         Ok(())
     }
@@ -356,7 +356,7 @@ impl WriteBack {
             .map(|volume| volume.publish(scope))
             .collect();
         self.engine
-            .cache
+            .readers
             .set_journal_bytes(self.usage.load(Relaxed));
         outcomes.into_iter().collect()
     }
