@@ -16,7 +16,7 @@ use rust_hdf5::format::messages::{
 };
 
 use super::chunk_index::{ChunkIndex, StoredChunk};
-use super::datatype::VoxelType;
+use super::datatype::{VoxelType, describe};
 use super::filters::{ALL_SKIPPED, Coding, max_stored_len};
 use super::object::Object;
 use super::virtual_dataset;
@@ -99,10 +99,10 @@ pub(super) fn open(object: &Object, opening: Opening) -> Result<Arc<dyn Dataset>
     let datatype = object.message(MSG_DATATYPE, DatatypeMessage::decode)?;
     let datatype = datatype.ok_or_else(incomplete)?;
     let Some(mut voxel) = VoxelType::of(&datatype) else {
-        let name = datatype.to_string();
+        let name = describe(&datatype);
         fail!(
             Unsupported,
-            "{object}: its dtype ({name:.200}) is not a number that slicefs can show"
+            "{object}: its dtype ({name}) is not a number that slicefs can show"
         );
     };
     if opening.as_unsigned {

@@ -110,6 +110,18 @@ impl VoxelType {
     }
 }
 
+/// A few words for a type that is no voxel.
+pub(super) fn describe(datatype: &DatatypeMessage) -> String {
+    match datatype {
+        DatatypeMessage::FixedString { .. } | DatatypeMessage::VarLenString { .. } => "text".into(),
+        DatatypeMessage::Compound { .. } => "a record of several fields".into(),
+        DatatypeMessage::Array { .. } | DatatypeMessage::VarLenSequence { .. } => "a list".into(),
+        DatatypeMessage::Reference { .. } => "a reference".into(),
+        DatatypeMessage::Opaque { .. } => "opaque bytes".into(),
+        number => format!("{} bytes in an unusual layout", number.element_size()),
+    }
+}
+
 /// A voxel's value, which no type that we read can overflow or round.
 #[derive(Clone, Copy)]
 enum Value {
