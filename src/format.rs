@@ -13,6 +13,7 @@ pub(crate) mod fuzzing;
 pub(crate) mod hdf5;
 mod hub;
 mod identity;
+mod image_file;
 pub(crate) mod json;
 mod listing;
 mod metadata;

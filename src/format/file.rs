@@ -161,6 +161,17 @@ impl SourceFile {
     /// The file that this one names, relative to its own folder. Storage decides where a link may
     /// lead. A missing file is an error, so that its voxels never pass for unwritten ones.
     pub(crate) fn linked(&self, name: &str) -> Result<Arc<Self>> {
+        self.find_linked(name)?.ok_or_else(|| {
+            error!(
+                Corrupt,
+                "{}: it needs the file '{name}', which is missing; put that back beside it",
+                self.address()
+            )
+        })
+    }
+
+    /// Like [`Self::linked`], for a caller that can do without the file.
+    pub(crate) fn find_linked(&self, name: &str) -> Result<Option<Arc<Self>>> {
         // Instruments write absolute paths, which stop being true once the files are copied. So
         // the bare name is tried too, beside this file, as the HDF5 library does.
         let is_absolute = name.starts_with(['/', '\\']) || name.get(1..2) == Some(":");
@@ -170,15 +181,9 @@ impl SourceFile {
             && let Some((_, bare_name)) = name.rsplit_once(['/', '\\'])
             && let Some(file) = self.open_linked(bare_name)?
         {
-            return Ok(file);
+            return Ok(Some(file));
         }
-        as_written?.ok_or_else(|| {
-            error!(
-                Corrupt,
-                "{}: it needs the file '{name}', which is missing; put that back beside it",
-                self.address()
-            )
-        })
+        as_written
     }
 
     fn open_linked(&self, name: &str) -> Result<Option<Arc<Self>>> {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::Mutex;
 
+use super::image_file::{explain_file, explain_folder};
 use super::metadata::is_within;
 use super::table::{self, STORE_FORMATS};
 use super::{Array, amended};
@@ -252,11 +253,7 @@ impl Source {
         let Site { storage, key, .. } = &self.root;
         let address = self.address();
         if !storage.is_remote() && !storage.is_directory(key)? && storage.stat(key)?.is_some() {
-            fail!(
-                Invalid,
-                "{address}: this is a file of no format that can be mounted; \
-                 give the folder of a store, or convert images with `slicefs import`"
-            );
+            fail!(Invalid, "{address}: {}", explain_file(&**storage, key));
         }
         self.root.check_imported()?;
         let is_claimed = match table::open_first(STORE_FORMATS, storage, key) {
@@ -275,8 +272,8 @@ impl Source {
         }
         fail!(
             NotFound,
-            "{address}: no Zarr, N5, WKW, precomputed or Hub store was found here; \
-             check the path, or convert images with `slicefs import`"
+            "{address}: no Zarr, N5, WKW, precomputed or Hub store was found here; {}",
+            explain_folder(&**storage, key)
         )
     }
 

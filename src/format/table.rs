@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::file::SourceFile;
 use super::source::Member;
-use super::{Node, hdf5, hub, n5, precomputed, webknossos, wkw, zarr};
+use super::{Node, hdf5, hub, image_file, n5, precomputed, webknossos, wkw, zarr};
 use crate::error::Result;
+use crate::image::FileKind;
 use crate::storage::Storage;
 
 /// Formats whose datasets are folders. The first that claims a folder opens it. webKnossos comes
@@ -20,7 +21,16 @@ pub(super) static STORE_FORMATS: &[StoreFormat] = &[
 ];
 
 /// Formats whose datasets lie inside one file, or inside the files that it names.
-pub(super) static FILE_FORMATS: &[FileFormat] = &[hdf5::HDF5, hdf5::BIG_DATA_VIEWER_XML];
+pub(super) static FILE_FORMATS: &[FileFormat] = &[
+    hdf5::HDF5,
+    hdf5::BIG_DATA_VIEWER_XML,
+    image_file::format(FileKind::Tiff),
+    image_file::format(FileKind::Mrc),
+    image_file::format(FileKind::Nrrd),
+    image_file::format(FileKind::MetaImage),
+    image_file::format(FileKind::Nifti),
+    image_file::format(FileKind::Npy),
+];
 
 pub(super) struct StoreFormat {
     /// The files that show a folder to be part of such a store.

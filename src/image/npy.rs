@@ -1,16 +1,32 @@
 //! NumPy's `.npy`, versions 1 to 3.
 
-use std::io::{BufReader, Read, Seek, SeekFrom};
+use std::io::Read;
 
-use super::{Body, Header, Input, allocate, damaged, unreadable};
+use parking_lot::Mutex;
+
+use super::kind::{Parser, agrees_with};
+use super::samples::Samples;
+use super::source::{Cursor, unreadable};
+use super::{ByteSource, Header, ImageFile, Options, allocate, damaged};
 use crate::error::{Result, fail};
 use crate::index::{Axis, Dtype};
 use crate::limits::MAX_RANK;
 
+const MAGIC: &[u8] = b"\x93NUMPY";
 const BATCH_BYTES: u64 = 64 << 20;
+const MAX_BATCH_PLANES: u64 = 1 << 16;
 
-pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body)> {
-    let start = input.bytes(0, 12)?;
+pub(super) const PARSER: Parser = Parser {
+    name: "a NumPy",
+    format: Some("npy"),
+    endings: &[".npy"],
+    may_start_with: |start| agrees_with(start, &[MAGIC]),
+    recognises: |start| start.starts_with(MAGIC),
+    parse,
+};
+
+fn parse(source: &dyn ByteSource, _: Options) -> Result<ImageFile> {
+    let start = source.bytes(0, 12)?;
     let (text_start, text_bytes) = match start[6] {
         1 => (10, u32::from_le_bytes([start[8], start[9], 0, 0])),
         _ => (
@@ -18,7 +34,7 @@ pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body
             u32::from_le_bytes([start[8], start[9], start[10], start[11]]),
         ),
     };
-    let text = input.bytes(text_start, text_bytes.min(1 << 16).into())?;
+    let text = source.bytes(text_start, text_bytes.min(1 << 16).into())?;
     let text = String::from_utf8_lossy(&text)
         .replace('"', "'")
         .replace(char::is_whitespace, "");
@@ -31,108 +47,98 @@ pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body
             "the array does not hold plain numbers; convert it with astype()"
         );
     };
-    // Python 2 wrote `3L`.
-    let lengths = |list: &str| {
-        list.split_terminator(',')
-            .map(|item| item.trim_end_matches('L').parse().ok())
-            .collect()
+    let Some(mut shape) = field("'shape':(", ')').and_then(lengths) else {
+        return Err(damaged("its shape is unreadable"));
     };
-    let shape: Option<Vec<u64>> = field("'shape':(", ')').and_then(lengths);
-    let mut shape = shape
-        .filter(|shape| shape.len() <= MAX_RANK)
-        .ok_or_else(|| damaged("its shape is unreadable"))?;
     while shape.len() < 2 {
         shape.insert(0, 1);
     }
     let plane = shape.split_off(shape.len() - 2);
     shape.retain(|&length| length != 1);
     let axes = Axis::defaults(shape.len() + 2);
-    let pages: Vec<_> = axes
-        .iter()
-        .map(|axis| axis.name.as_str())
-        .zip(shape)
-        .collect();
-    let offset = text_start + u64::from(text_bytes);
-    let body = match text.contains("'fortran_order':True") {
-        true => Body::Fortran(Fortran {
-            offset,
-            big_endian,
-            first: 0,
-            batch: Vec::new(),
-        }),
-        false => Body::Plain { offset, big_endian },
-    };
-    Ok((
-        Header::new(&pages, &[("y", plane[0]), ("x", plane[1])], dtype),
-        body,
-    ))
+    let names = axes.iter().map(|axis| axis.name.as_str());
+    let pages: Vec<_> = names.zip(shape).collect();
+    let header = Header::new(&pages, &[("y", plane[0]), ("x", plane[1])], dtype);
+    let mut samples = Samples::plain(text_start + u64::from(text_bytes), big_endian);
+    samples.fortran_order = text.contains("'fortran_order':True");
+    samples.into_file(source, header)
+}
+
+fn lengths(list: &str) -> Option<Vec<u64>> {
+    // Python 2 wrote `3L`.
+    let length = |item: &str| item.trim_end_matches('L').parse().ok();
+    let lengths: Vec<_> = list
+        .split_terminator(',')
+        .map(length)
+        .collect::<Option<_>>()?;
+    (lengths.len() <= MAX_RANK).then_some(lengths)
 }
 
 /// In Fortran order every plane is spread over the whole file, so one pass gathers a batch of them.
-pub(super) struct Fortran {
-    pub(super) offset: u64,
-    big_endian: bool,
-    first: u64,
-    batch: Vec<u8>,
-}
+/// Two batches are kept, each with its first plane, because threads ask on both sides of a border.
+#[derive(Default)]
+pub(super) struct Batches(Mutex<Vec<(u64, Vec<u8>)>>);
 
-impl Fortran {
-    pub(super) fn read_plane<R: Read + Seek>(
-        &mut self,
-        input: &mut Input<R>,
+impl Batches {
+    pub(super) fn read_plane(
+        &self,
+        source: &dyn ByteSource,
+        samples: &Samples,
         header: &Header,
         number: u64,
         out: &mut [u8],
     ) -> Result<()> {
-        if !(self.first..self.first + (self.batch.len() / out.len()) as u64).contains(&number) {
-            self.batch = Vec::new();
-            self.batch = self.gather(input, header, number, out.len())?;
-            self.first = number;
+        let per_batch = (BATCH_BYTES / header.plane_bytes()).clamp(1, MAX_BATCH_PLANES);
+        let first = number - number % per_batch;
+        let mut batches = self.0.lock();
+        let known = batches.iter().position(|batch| batch.0 == first);
+        if known.is_none() {
+            batches.truncate(usize::from(per_batch > 1));
+            let count = per_batch.min(header.plane_count() - first);
+            batches.insert(0, (first, gather(source, samples, header, first, count)?));
         }
-        out.copy_from_slice(&self.batch[(number - self.first) as usize * out.len()..][..out.len()]);
+        let planes = &batches[known.unwrap_or(0)].1;
+        out.copy_from_slice(&planes[(number - first) as usize * out.len()..][..out.len()]);
         Ok(())
     }
+}
 
-    fn gather<R: Read + Seek>(
-        &self,
-        input: &mut Input<R>,
-        header: &Header,
-        first: u64,
-        plane_bytes: usize,
-    ) -> Result<Vec<u8>> {
-        let ((pages, plane), size) = (header.split_shape(), header.dtype.size());
-        let planes: u64 = pages.iter().product();
-        let count = (BATCH_BYTES / plane_bytes as u64).clamp(1, planes - first);
-        // Where each wanted plane comes among the samples of one pixel, and where it goes in the batch.
-        let mut places: Vec<(u64, usize)> = (0..count.min(1 << 16))
-            .map(|nth| {
-                let (mut rest, mut place) = (first + nth, 0);
-                for length in pages.iter().rev() {
-                    (rest, place) = (rest / length, place * length + rest % length);
-                }
-                (place, nth as usize * plane_bytes)
-            })
-            .collect();
-        places.sort_unstable();
-        let mut batch = allocate((places.len() * plane_bytes) as u64)?;
-        let mut file = BufReader::with_capacity(1 << 18, &mut input.file);
-        file.seek(SeekFrom::Start(self.offset))
-            .map_err(unreadable)?;
-        let mut position = 0;
-        for pixel in 0..plane[0] * plane[1] {
-            let target = (pixel % plane[0] * plane[1] + pixel / plane[0]) as usize * size;
-            for &(place, start) in &places {
-                let wanted = pixel * planes + place;
-                file.seek_relative((wanted - position) as i64 * size as i64)
-                    .map_err(unreadable)?;
-                file.read_exact(&mut batch[start + target..][..size])
-                    .map_err(unreadable)?;
-                position = wanted + 1;
-            }
+/// `count` planes in C order, from plane `first` on.
+fn gather(
+    source: &dyn ByteSource,
+    samples: &Samples,
+    header: &Header,
+    first: u64,
+    count: u64,
+) -> Result<Vec<u8>> {
+    let (pages, plane) = header.split_shape();
+    let (size, planes) = (header.dtype.size(), header.plane_count());
+    let mut batch = allocate(count * header.plane_bytes())?;
+    // Where each wanted plane comes among the samples of one pixel, and where it goes in the batch.
+    let mut places = Vec::new();
+    for nth in 0..count {
+        let (mut rest, mut place) = (first + nth, 0);
+        for length in pages.iter().rev() {
+            (rest, place) = (rest / length, place * length + rest % length);
         }
-        if self.big_endian {
-            header.dtype.swap_bytes(&mut batch);
-        }
-        Ok(batch)
+        places.push((place, (nth * header.plane_bytes()) as usize));
     }
+    places.sort_unstable();
+    let mut file = Cursor::buffered(source, samples.offset_in(source, 0, header.bytes())?);
+    let mut position = 0;
+    for pixel in 0..plane[0] * plane[1] {
+        let target = (pixel % plane[0] * plane[1] + pixel / plane[0]) as usize * size;
+        for &(place, start) in &places {
+            let wanted = pixel * planes + place;
+            let skipped = (wanted - position) as i64 * size as i64;
+            file.seek_relative(skipped).map_err(unreadable)?;
+            let sample = &mut batch[start + target..][..size];
+            file.read_exact(sample).map_err(unreadable)?;
+            position = wanted + 1;
+        }
+    }
+    if samples.big_endian {
+        header.dtype.swap_bytes(&mut batch);
+    }
+    Ok(batch)
 }

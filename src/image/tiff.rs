@@ -1,149 +1,227 @@
 //! TIFF and BigTIFF.
 //!
-//! The `tiff` crate gives colours, not samples: it refuses palettes, inverts min-is-white and drops extra samples.
+//! A TIFF is a chain of *directories*, each of which describes one *page*. What the pages are, the
+//! format leaves open: sections, channels, coarser levels, previews or separate images. So parsing
+//! has three steps. `scan` sorts the pages into groups of one size and type. `meaning` asks the
+//! writer's dialect what the first group's pages are. This module then decides which of the other
+//! groups are levels, and makes a table of pages for each.
+//!
+//! The `tiff` crate gives colours, not samples: it refuses palettes, inverts min-is-white and drops
+//! extra samples.
 
+mod chain;
+mod codec;
+mod coding;
 mod directory;
+mod imagej;
+mod instruments;
 mod meaning;
+mod ndtiff;
+mod ome;
 mod page;
+mod pages;
+mod pyramid;
+mod scan;
+mod tifffile;
 
-use std::collections::HashSet;
-use std::io::{Read, Seek};
-
-use self::directory::{Dialect, tag};
-use self::meaning::Meaning;
+use self::coding::Form;
+use self::directory::{Directory, tag};
+use self::meaning::{Description, Meaning, Omission};
 use self::page::Page;
-use super::{Body, Header, Input, allocate, damaged};
+use self::scan::{Group, Scan};
+use super::kind::{Parser, agrees_with};
+use super::samples::Samples;
+use super::{Body, ByteSource, Entry, Header, ImageFile, Level, Options, damaged};
 use crate::error::{Result, fail};
+pub(crate) use chain::PageIndex;
+pub(super) use ome::OmeImage;
+pub(super) use pages::Pages;
 
-const PHOTOMETRIC_PALETTE: u64 = 3;
+const MAGICS: &[&[u8]] = &[b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"];
 
-/// The pages of a file whose samples need decoding.
-pub(super) struct Pages {
-    dialect: Dialect,
-    /// Where each plane's directory lies.
-    directories: Vec<u64>,
+pub(super) const PARSER: Parser = Parser {
+    name: "a TIFF",
+    format: Some("tiff"),
+    endings: &[
+        ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".stk", ".lsm", ".svs", ".qptiff",
+    ],
+    may_start_with: |start| agrees_with(start, MAGICS),
+    recognises: |start| start.len() >= 4 && agrees_with(start, MAGICS),
+    parse,
+};
+
+fn parse(source: &dyn ByteSource, options: Options) -> Result<ImageFile> {
+    let mut scan = Scan::start(source)?;
+    let (directory, form) = scan.first_image(source)?;
+    let mut warnings = Vec::new();
+    if options.follows_sets
+        && let Some(images) = ndtiff::images(source, &directory, &mut warnings)?
+    {
+        return Ok(ImageFile::of_entries(images));
+    }
+    let description = Description::read(source, &directory, &form, options)?;
+    if let Description::Stack(meaning) = &description
+        && options.pages_to_scan < u64::MAX
+        && let Some(level) = contiguous_stack(source, &directory, meaning)?
+    {
+        return Ok(ImageFile::of_entries(vec![Entry::Parsed(Ok(vec![level]))]));
+    }
+    scan.advance_to(source, options.pages_to_scan)?;
+    let stated = match description {
+        Description::Stack(meaning) => Some(meaning),
+        Description::Ome(document) => {
+            let pages = scan.is_complete().then(|| scan.image_pages());
+            if document.places_pages(pages, &form, options) {
+                let images = document.into_images(pages, options);
+                let entries = images.into_iter().map(|image| Entry::Ome(Box::new(image)));
+                return Ok(ImageFile::of_entries(entries.collect()));
+            }
+            Some(document.own_meaning(&form))
+        }
+        Description::None => None,
+    };
+    // A long file is walked only as far as it is read, if its description says how long it is.
+    let stated_pages = stated.as_ref().map_or(0, Meaning::page_count);
+    let is_trusted = scan.trust(stated_pages);
+    if !is_trusted {
+        scan.advance_to(source, u64::MAX)?;
+    }
+    let count = scan.first_group().count();
+    let mut meaning = match stated {
+        Some(meaning) => meaning,
+        None => instruments::read(source, &directory, &form, count)?,
+    };
+    meaning.warnings.append(&mut warnings);
+    assemble(source, &scan, meaning, is_trusted)
 }
 
-pub(super) fn open<R: Read + Seek>(input: &mut Input<R>) -> Result<(Header, Body)> {
-    let (dialect, mut offset) = Dialect::read(input)?;
-    let (mut directories, mut seen, mut pieces) = (Vec::new(), HashSet::new(), 0);
-    let mut first: Option<(directory::Directory, Page)> = None;
-    let mut back_to_back = true;
-    while offset != 0 {
-        let directory = dialect.directory(input, offset)?;
-        let this = std::mem::replace(&mut offset, directory.next);
-        pieces += directory.field_count();
-        if !seen.insert(this) || pieces > input.len {
-            return Err(damaged("its pages overlap or form a loop"));
-        }
-        let is_thumbnail = directory
-            .number(input, tag::SUBFILE_TYPE)?
-            .is_some_and(|flags| flags & 1 == 1);
-        if is_thumbnail && (first.is_some() || offset != 0) {
-            continue;
-        }
-        let page = Page::read(input, &directory)?;
-        pieces += page.piece_count();
-        let (_, model) = first.get_or_insert_with(|| (directory, page.clone()));
-        if page.form != model.form {
-            let number = directories.len() + 1;
-            fail!(
+/// Makes images and their levels from the groups of pages. `meaning` is that of the first.
+fn assemble(
+    source: &dyn ByteSource,
+    scan: &Scan,
+    mut meaning: Meaning,
+    is_trusted: bool,
+) -> Result<ImageFile> {
+    let pyramids = pyramid::sort(&scan.groups, meaning.has_previews);
+    let first = pyramids[0][0];
+    if (scan.groups.iter()).any(|group| group.is_reduced && group.form == first.form)
+        && !first.is_reduced
+    {
+        let warning = "its pages that are marked as previews are left out, though of full size";
+        meaning.warnings.push(warning.into());
+    }
+    let mut entries = Vec::new();
+    for groups in &pyramids {
+        let own = std::mem::take(&mut meaning);
+        entries.push(Entry::Parsed(levels(source, groups, &own, is_trusted)));
+    }
+    let mut file = ImageFile::of_entries(entries);
+    if let Some(second) = pyramids.get(1).map(|groups| groups[0]) {
+        file.difference = Some(format!(
+            " (page {} is {}, and page {} is {})",
+            second.runs[0].page + 1,
+            second.form,
+            first.runs[0].page + 1,
+            first.form
+        ));
+    }
+    Ok(file)
+}
+
+/// The levels of one image, from the groups that hold them.
+fn levels(
+    source: &dyn ByteSource,
+    groups: &[&Group],
+    meaning: &Meaning,
+    is_trusted: bool,
+) -> Result<Vec<Level>> {
+    let finest = groups[0];
+    let directory = chain::directory(source, finest.runs[0].page)?;
+    let page = Page::read(source, &directory)?;
+    if finest.count() == 1 && meaning.page_count() > 1 {
+        let big_endian = directory.variant.big_endian;
+        // ImageJ and tifffile put a lone directory before the samples. Otherwise a count that does
+        // not fit was copied from another file, along with the description.
+        match (meaning.omission, page.plain_offset()) {
+            (Omission::IfDirectoryIsFirst, Some(offset)) if offset < directory.offset => {}
+            (Omission::Always | Omission::IfDirectoryIsFirst, Some(offset)) => {
+                let header = meaning.header(source, &directory, meaning.page_count())?;
+                let body = Body::Samples(Samples::plain(offset, big_endian));
+                return Ok(vec![Level { header, body }]);
+            }
+            (Omission::Always, None) => fail!(
                 Unsupported,
-                "page {number} is {}, and page 1 is {}; save them apart",
-                page.form,
-                model.form
-            );
+                "its {} planes are compressed behind one directory; save it uncompressed",
+                meaning.page_count()
+            ),
+            (Omission::Never, _) | (Omission::IfDirectoryIsFirst, None) => {}
         }
-        let expected = |start: u64| {
-            start.checked_add(model.form.bytes().checked_mul(directories.len() as u64)?)
-        };
-        back_to_back &= page
-            .plain_offset()
-            .is_some_and(|start| Some(start) == model.plain_offset().and_then(expected));
-        directories.push(this);
     }
-    let Some((directory, model)) = first else {
-        return Err(damaged("it has no page"));
-    };
-
-    let meaning = Meaning::read(input, &directory, &model.form)?;
-    let mut count = directories.len() as u64;
-    let start = model.plain_offset().filter(|_| back_to_back);
-    // ImageJ and tifffile may leave out later directories, but then the first comes before the pixels.
-    // Otherwise a count that does not fit was copied from another file along with the description.
-    if meaning.may_omit_directories && count == 1 && start > Some(directories[0]) {
-        count = meaning.plane_count();
+    let header = meaning.header(source, &directory, finest.count())?;
+    let mut pages = Pages::new(&page, finest.runs.clone(), finest.count());
+    if is_trusted {
+        pages.expect_end_after(finest.count());
     }
-    let reordered = meaning.reorder(&mut directories)?;
-    let header = Header {
-        indexed: lists_greys(input, &directory)?,
-        ..meaning.header(count, &model.form)
-    };
-    Ok(match start {
-        Some(offset) if !reordered => (
-            header,
-            Body::Plain {
-                offset,
-                big_endian: dialect.big_endian,
-            },
-        ),
-        _ => (
-            header,
-            Body::Tiff(Pages {
-                dialect,
-                directories,
-            }),
-        ),
-    })
+    let mut levels = pyramid::with_sub_levels(source, &directory, header, pages)?;
+    if levels.len() == 1 {
+        for group in &groups[1..] {
+            let page = Page::read(source, &chain::directory(source, group.runs[0].page)?)?;
+            let pages = Pages::new(&page, group.runs.clone(), group.count());
+            levels.push(pyramid::coarser_level(&levels[0].header, pages));
+        }
+    }
+    Ok(levels)
 }
 
-/// A colour table that only displays the samples has colours, or is a ramp.
-fn lists_greys<R: Read + Seek>(
-    input: &mut Input<R>,
-    directory: &directory::Directory,
-) -> Result<bool> {
-    if directory.number(input, tag::PHOTOMETRIC)? != Some(PHOTOMETRIC_PALETTE) {
-        return Ok(false);
+/// ImageJ and tifffile write an uncompressed stack's samples in one piece, and its later
+/// directories at even steps behind them. If the last one is where that predicts, and ends the
+/// chain, the others need not be read.
+fn contiguous_stack(
+    source: &dyn ByteSource,
+    first: &Directory,
+    meaning: &Meaning,
+) -> Result<Option<Level>> {
+    let (count, variant) = (meaning.page_count(), first.variant);
+    if count < 4 || first.next == 0 {
+        return Ok(None);
     }
-    let table = directory.numbers(input, tag::COLOUR_MAP, 3 << 16)?;
-    let reds = &table[..table.len() / 3];
-    Ok(table == reds.repeat(3) && !reds.is_sorted() && !reds.iter().rev().is_sorted())
+    let page = Page::read(source, first)?;
+    let Some(start) = page.plain_offset() else {
+        return Ok(None);
+    };
+    let predict = || {
+        let second = Directory::read(source, variant, first.next).ok()?;
+        let step = second.next.checked_sub(second.offset)?;
+        let offset = step.checked_mul(count - 2)?.checked_add(second.offset)?;
+        let last = Directory::read(source, variant, offset).ok()?;
+        let last_page = Page::read(source, &last).ok()?;
+        let before = page.coding.form.bytes().checked_mul(count - 1)?;
+        let is_last = last.next == 0 && last_page.coding == page.coding;
+        let is_in_place = last_page.plain_offset() == start.checked_add(before);
+        Some(is_last && is_in_place && second.offset > last_page.plain_offset()?)
+    };
+    // A wrong guess reads bytes that are no directory, so its errors only mean "no".
+    if predict() != Some(true) || first.field(tag::SUB_DIRECTORIES).is_some() {
+        return Ok(None);
+    }
+    Ok(Some(Level {
+        header: meaning.header(source, first, count)?,
+        body: Body::Samples(Samples::plain(start, variant.big_endian)),
+    }))
 }
 
-impl Pages {
-    fn page<R: Read + Seek>(&self, input: &mut Input<R>, number: u64) -> Result<Page> {
-        let directory = self
-            .dialect
-            .directory(input, self.directories[number as usize])?;
-        Page::read(input, &directory)
+/// The header of the first page alone, whose samples need not be there yet.
+pub(super) fn first_page(source: &dyn ByteSource) -> Result<Header> {
+    let directory = chain::directory(source, 0)?;
+    if scan::is_reduced(source, &directory)? {
+        return Err(damaged("it starts with a preview"));
     }
-
-    pub(super) fn read_plane<R: Read + Seek>(
-        &self,
-        input: &mut Input<R>,
-        number: u64,
-        mut out: &mut [u8],
-    ) -> Result<()> {
-        let page = self.page(input, number)?;
-        (0..page.band_count()).try_for_each(|band| {
-            let rows = out
-                .split_off_mut(..page.band_bytes(band) as usize)
-                .ok_or_else(|| damaged("it has changed"))?;
-            page.read_band(input, band, rows)
-        })
-    }
-
-    pub(super) fn stream_plane<R: Read + Seek>(
-        &self,
-        input: &mut Input<R>,
-        number: u64,
-        take: &mut dyn FnMut(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        let page = self.page(input, number)?;
-        let mut buffer = allocate(page.band_bytes(0))?;
-        (0..page.band_count()).try_for_each(|band| {
-            let rows = &mut buffer[..page.band_bytes(band) as usize];
-            page.read_band(input, band, rows).and_then(|()| take(rows))
-        })
-    }
+    let form = Form::read(source, &directory)?;
+    let shifted = match Description::read(source, &directory, &form, Options::OWN_PAGES)? {
+        Description::Stack(meaning) => meaning.shifted,
+        Description::Ome(_) | Description::None => false,
+    };
+    let mut header = Meaning::default().header(source, &directory, 1)?;
+    header.shifted = shifted;
+    Ok(header)
 }

@@ -122,7 +122,7 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
         &options.images,
         options.pattern.as_ref(),
         options.pad,
-        resources.threads(0),
+        resources,
     )?;
     let mut dest = Destination::open(
         &options.dest,

@@ -1,22 +1,34 @@
-//! Image files seen as one array. Opening reads and compares all their headers.
+//! Image files on a local disk, seen as one array. Opening reads and compares all their headers.
+//!
+//! The files lie on a grid of axes that their names give, and each adds the axes of its own pages
+//! and planes. Files that describe each other, as those of an OME-TIFF set do, count as one.
 
-use std::fs::File;
-use std::io::BufReader;
+mod inputs;
+mod pages;
+
+use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
+use lru::LruCache;
 use parking_lot::Mutex;
 
+use self::inputs::Input;
+use self::pages::name_pages;
 use super::design::describe;
-use super::names::{Pattern, in_sequence};
-use crate::error::{IoContext, Result, error, fail};
-use crate::format::create::Format;
-use crate::image::{Decoder, FileKind, Header};
-use crate::index::{Axis, Dtype, Position, Region, element_count};
-use crate::storage;
+use super::names::{Arrangement, Pattern, in_sequence};
+use super::work::Resources;
+use crate::error::{IoContext, Kind, Result, fail};
+use crate::image::{FileKind, Header, LocalImage};
+use crate::index::{Axis, Channel, Dtype, Position, Region};
 use crate::volume::fan_out;
+pub(super) use inputs::takes;
 
-type Reader = Decoder<BufReader<File>>;
+/// The files of several planes that stay open. Each may hold its expanded samples in a spill file.
+const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+/// A folder of files that are all odd in their own way must not bury the other messages.
+const MAX_WARNINGS: usize = 10;
 
 pub(super) struct ImageFile {
     pub(super) path: PathBuf,
@@ -25,9 +37,12 @@ pub(super) struct ImageFile {
     kind: FileKind,
     /// Of one plane, before padding.
     pub(super) plane_shape: Position,
-    /// Changes when the file is replaced.
+    /// Changes when the file, or one that it names, is replaced.
     stamp: [i64; 3],
 }
+
+/// The threads that need a file at the same time open it once.
+type Opening = Arc<OnceLock<Result<LocalImage>>>;
 
 pub(super) struct Stack {
     /// Those from the names, then those of the pages, then those of a plane.
@@ -36,220 +51,94 @@ pub(super) struct Stack {
     pub(super) shape: Position,
     pub(super) dtype: Dtype,
     pub(super) plane_rank: usize,
+    /// Empty, or one for each index of `c`, or one if there is no `c`.
+    pub(super) channels: Vec<Channel>,
     pub(super) files: Vec<ImageFile>,
     planes_per_file: u64,
-    /// Opening a file of many pages is slow, so each thread's reader is kept, with its file's number.
-    readers: Mutex<Vec<(usize, Reader)>>,
-}
-
-fn kind_of(path: &Path) -> Option<FileKind> {
-    FileKind::from_extension(path.extension()?.to_str()?)
-}
-
-fn is_hidden(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-}
-
-/// The image files among `inputs` and directly in those that are folders.
-fn image_paths(inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for input in inputs {
-        if input.metadata().at(input.display())?.is_dir() {
-            for entry in input.read_dir().at(input.display())? {
-                paths.push(entry.at(input.display())?.path());
-            }
-        } else {
-            paths.push(input.clone());
-        }
-    }
-    // A shell's `*` brings stray files too.
-    paths.retain(|path| {
-        kind_of(path).is_some() && (inputs == [path.clone()] || !is_hidden(path)) && !path.is_dir()
-    });
-    if paths.is_empty() {
-        let (storage, key) = storage::open(
-            &std::path::absolute(&inputs[0])
-                .at(inputs[0].display())?
-                .to_string_lossy(),
-        )?;
-        if Format::of_store(&*storage, &key).is_some() {
-            fail!(
-                Invalid,
-                "{}: it is a store, not image files; mount it, and import a dataset's volume.tif or volume.npy",
-                inputs[0].display()
-            );
-        }
-        fail!(
-            NotFound,
-            "{}: no TIFF, PNG, JPEG, BMP, MRC or .npy file is here; name the folder that holds them",
-            inputs[0].display()
-        );
-    }
-    paths.sort();
-    paths.dedup();
-    paths
-        .iter()
-        .map(|path| std::path::absolute(path).at(path.display()))
-        .collect()
-}
-
-fn open_reader(path: &Path, kind: FileKind) -> Result<Reader> {
-    // Opening a FIFO would wait for ever.
-    if !path.metadata().at(path.display())?.is_file() {
-        fail!(
-            Invalid,
-            "{}: it is not a regular file; move it away",
-            path.display()
-        );
-    }
-    let file = File::open(path).at(path.display())?;
-    Decoder::open(kind, BufReader::new(file)).map_err(|error| error.within(path.display()))
+    /// The one file stands for the whole set that it describes.
+    is_set: bool,
+    spill_dir: PathBuf,
+    /// By the file's number, because opening a file of many pages is slow.
+    open_files: Mutex<LruCache<usize, Opening>>,
 }
 
 impl Stack {
     pub(super) fn open(
-        inputs: &[PathBuf],
+        paths: &[PathBuf],
         pattern: Option<&Pattern>,
         pad: bool,
-        threads: usize,
+        resources: &Resources,
     ) -> Result<Self> {
-        let paths = image_paths(inputs)?;
-        let folder = paths[0]
-            .ancestors()
-            .skip(1)
-            .find(|folder| paths.iter().all(|path| path.starts_with(folder)));
-        let name = |path: &PathBuf| {
-            folder
-                .and_then(|folder| path.strip_prefix(folder).ok())
-                .unwrap_or(path)
-                .display()
-                .to_string()
+        let mut inputs = inputs::find(paths, pattern.is_some())?;
+        let spill_dir = resources.spill_dir();
+        let set = match pattern {
+            Some(_) => None,
+            None => whole_set(&inputs, spill_dir)?,
         };
-        let names: Vec<_> = paths.iter().map(name).collect();
-        if pattern.is_none()
-            && let Some(other) = paths
-                .iter()
-                .find(|path| kind_of(path) != kind_of(&paths[0]))
-        {
-            fail!(
-                Invalid,
-                "{} and {} are different kinds of file; pick one kind with --pattern, such as '{{z}}.tif'",
-                paths[0].display(),
-                name(other)
-            );
+        if set.is_some() {
+            inputs.truncate(1);
         }
-        let arrangement =
-            pattern.map_or_else(|| in_sequence(&names), |pattern| pattern.arrange(&names))?;
-        arrangement
-            .warnings
-            .iter()
-            .for_each(|warning| log::warn!("{warning}"));
-
+        let names: Vec<_> = inputs.iter().map(|input| input.name.clone()).collect();
+        let arrangement = match pattern {
+            Some(pattern) => pattern.arrange(&names)?,
+            None => in_sequence(&names)?,
+        };
+        for warning in &arrangement.warnings {
+            log::warn!("{warning}");
+        }
         let inspect = |&number: &usize| {
-            let (path, name) = (paths[number].clone(), names[number].clone());
-            let kind =
-                kind_of(&path).ok_or_else(|| error!(Invalid, "{name}: it is no image file"))?;
-            let (header, metadata) = (
-                open_reader(&path, kind)?.header().clone(),
-                path.metadata().at(path.display())?,
-            );
-            let stamp = [
-                metadata.len() as i64,
-                metadata.mtime(),
-                metadata.mtime_nsec(),
-            ];
-            let plane_shape = header.shape[header.shape.len() - header.plane_rank..].into();
-            Ok((
-                ImageFile {
-                    path,
-                    name,
-                    kind,
-                    plane_shape,
-                    stamp,
-                },
-                header,
-            ))
-        };
-        let mut inspected = fan_out(threads, &arrangement.order, inspect)
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?;
-        for (file, header) in &mut inspected {
-            name_pages(header, &arrangement.axes, pattern.is_some())
+            let input = &inputs[number];
+            let (file, mut header) = match &set {
+                Some(image) => inspect(input, image)?,
+                None => inspect(
+                    input,
+                    &LocalImage::open(input.kind, &input.path, false, spill_dir)?,
+                )?,
+            };
+            if pattern.is_none() && inputs.len() == 1 {
+                header.warnings.extend(header.page_count_warning());
+            }
+            name_pages(&mut header, &arrangement.axes, pattern.is_some())
                 .map_err(|error| error.within(file.path.display()))?;
-        }
+            Ok((file, header))
+        };
+        let inspected = fan_out(resources.threads(0), &arrangement.order, inspect);
+        let inspected = inspected.into_iter().collect::<Result<Vec<_>>>()?;
+        let file_shape = common_shape(&inspected, pattern.is_some(), pad)?;
         let (first_file, first) = &inspected[0];
-        let mut file_shape = first.shape.clone();
-        for (file, header) in &inspected {
-            let pages = header.shape[..header.shape.len() - header.plane_rank]
-                .iter()
-                .product::<u64>();
-            if pages > 1 && inspected.len() > 1 && pattern.is_none() {
+        let (mut axes, mut shape) = (Vec::new(), Position::new());
+        for (name, length) in &arrangement.axes {
+            if first.axes.iter().any(|axis| axis.name == *name) {
                 fail!(
                     Invalid,
-                    "{}: it is one of several files and has {pages} pages; say what the names mean with --pattern, such as 't{{t}}' or 'c{{c}}'",
-                    file.path.display()
+                    "{}: it has a {name} axis of its own; use another letter in --pattern",
+                    first_file.path.display()
                 );
             }
-            compare(header, first, &first_file.name, pad)
-                .map_err(|error| error.within(file.path.display()))?;
-            file_shape
-                .iter_mut()
-                .zip(&header.shape)
-                .for_each(|(largest, len)| *largest = (*largest).max(*len));
+            axes.push(pages::axis(first, name));
+            shape.push(*length);
         }
-        if let Some((name, _)) = arrangement
-            .axes
-            .iter()
-            .find(|(name, _)| first.axes.iter().any(|axis| axis.name == *name))
-        {
-            fail!(
-                Invalid,
-                "{}: it has a {name} axis of its own; use another letter in --pattern",
-                first_file.path.display()
-            );
-        }
-        if first.plane_rank < 2 || file_shape.contains(&0) {
-            fail!(
-                Invalid,
-                "{}: its shape {file_shape:?} is not that of an image; leave it out",
-                first_file.path.display()
-            );
-        }
-        let named = |name: &String| Axis {
-            scale: first.depth.clone().filter(|_| name == "z"),
-            ..Axis::named(name)
-        };
+        axes.extend_from_slice(&first.axes);
+        shape.extend_from_slice(&file_shape);
+        warn(&inspected);
         Ok(Self {
-            axes: arrangement
-                .axes
-                .iter()
-                .map(|(name, _)| named(name))
-                .chain(first.axes.iter().cloned())
-                .collect(),
-            shape: arrangement
-                .axes
-                .iter()
-                .map(|(_, len)| *len)
-                .chain(file_shape.iter().copied())
-                .collect(),
-            dtype: first.dtype,
+            axes,
+            shape,
+            dtype: first.value_dtype(),
             plane_rank: first.plane_rank,
-            planes_per_file: file_shape[..file_shape.len() - first.plane_rank]
-                .iter()
-                .product(),
+            channels: channels(&inspected, &arrangement),
+            planes_per_file: first.plane_count(),
             files: inspected.into_iter().map(|(file, _)| file).collect(),
-            readers: Mutex::default(),
+            is_set: set.is_some(),
+            spill_dir: spill_dir.to_owned(),
+            open_files: Mutex::new(LruCache::new(OPEN_FILES)),
         })
     }
 
     /// Differs once one of these files is replaced.
     pub(super) fn stamp(&self, files: impl Iterator<Item = usize>) -> u32 {
-        let parts: Vec<_> = files
-            .flat_map(|number| self.files[number].stamp)
-            .flat_map(i64::to_le_bytes)
-            .collect();
-        crc32fast::hash(&parts)
+        let parts = files.flat_map(|number| self.files[number].stamp);
+        crc32fast::hash(&parts.flat_map(i64::to_le_bytes).collect::<Vec<_>>())
     }
 
     pub(super) fn page_rank(&self) -> usize {
@@ -259,32 +148,27 @@ impl Stack {
     /// The file that holds the plane at `page`, by its number, and the plane's number in it.
     pub(super) fn locate(&self, page: &[u64]) -> (usize, u64) {
         let number = Region::whole(&self.shape[..self.page_rank()]).number_of(page);
-        (
-            (number / self.planes_per_file) as usize,
-            number % self.planes_per_file,
-        )
+        let file = (number / self.planes_per_file) as usize;
+        (file, number % self.planes_per_file)
     }
 
     /// `out` has the size of that file's plane.
     pub(super) fn read_plane(&self, (number, plane): (usize, u64), out: &mut [u8]) -> Result<()> {
         let file = &self.files[number];
-        let mut readers = self.readers.lock();
-        let own = readers
-            .iter()
-            .position(|(open, _)| *open == number)
-            .or(readers.len().checked_sub(1));
-        let kept = own
-            .map(|at| readers.swap_remove(at))
-            .filter(|(open, _)| *open == number);
-        drop(readers);
-        let mut reader = kept.map_or_else(
-            || open_reader(&file.path, file.kind),
-            |(_, reader)| Ok(reader),
-        )?;
-        let header = reader.header();
-        if header.dtype != self.dtype
+        let opening = match self.planes_per_file {
+            1 => Opening::default(),
+            _ => (self
+                .open_files
+                .lock()
+                .get_or_insert(number, Opening::default))
+            .clone(),
+        };
+        let open = || LocalImage::open(file.kind, &file.path, self.is_set, &self.spill_dir);
+        let image = opening.get_or_init(open).as_ref().map_err(Clone::clone)?;
+        let header = image.header();
+        if header.value_dtype() != self.dtype
             || !header.shape.ends_with(&file.plane_shape)
-            || reader.plane_count() != self.planes_per_file
+            || header.plane_count() != self.planes_per_file
         {
             fail!(
                 Stale,
@@ -292,92 +176,150 @@ impl Stack {
                 file.path.display()
             );
         }
-        reader
-            .read_plane(plane, out)
-            .map_err(|error| error.within(file.path.display()))?;
-        if self.planes_per_file > 1 {
-            self.readers.lock().push((number, reader));
-        }
-        Ok(())
+        image.read_plane(plane, out)
     }
 }
 
-/// A file of an OME-TIFF set describes the whole set, and a cut hyperstack more than it has. Its pages
-/// take the described axes that the names do not give, so that `t` and `c` never pass for `z`.
-fn name_pages(header: &mut Header, from_names: &[(String, u64)], has_pattern: bool) -> Result<()> {
-    let described = std::mem::take(&mut header.described_pages);
-    let page_rank = header.shape.len() - header.plane_rank;
-    let pages: u64 = header.shape[..page_rank].iter().product();
-    let own = || {
-        described
-            .iter()
-            .filter(|(name, _)| from_names.iter().all(|(taken, _)| taken != name))
+/// The image that the first TIFF describes, if the inputs are that file alone or all files of its set.
+fn whole_set(inputs: &[Input], spill_dir: &Path) -> Result<Option<LocalImage>> {
+    let Input { path, kind, .. } = &inputs[0];
+    if *kind != FileKind::Tiff {
+        return Ok(None);
+    }
+    let image = match LocalImage::open(*kind, path, true, spill_dir) {
+        // Programs copy descriptions into their results, and people rename files or take a few.
+        Err(error) if error.kind() == Kind::Corrupt => {
+            LocalImage::open(*kind, path, false, spill_dir)?;
+            log::warn!("{error} (so each file is taken for its own pages alone)");
+            return Ok(None);
+        }
+        image => image?,
     };
-    if own().all(|(name, _)| name == "z")
-        && (has_pattern || described.iter().all(|(name, _)| name == "z"))
-    {
-        return Ok(());
-    }
-    if has_pattern
-        && element_count(&own().map(|(_, len)| *len).collect::<Position>()) == Some(pages)
-    {
-        let axis = |name: &String| Axis {
-            scale: header.depth.clone().filter(|_| name == "z"),
-            ..Axis::named(name)
-        };
-        let axes: Vec<_> = own().map(|(name, _)| axis(name)).collect();
-        header.axes.splice(..page_rank, axes);
-        header.shape = own()
-            .map(|(_, len)| *len)
-            .chain(header.shape[page_rank..].iter().copied())
-            .collect();
-        return Ok(());
-    }
-    let sections = from_names
+    let mut members = image.linked_paths();
+    members.push(path.clone());
+    members.sort();
+    members.dedup();
+    if !inputs
         .iter()
-        .fold(pages, |count, (_, len)| count.saturating_mul(*len));
-    let is_depth = |count: u64| {
-        described
-            .iter()
-            .any(|(name, len)| name == "z" && *len == count)
+        .all(|input| members.binary_search(&input.path).is_ok())
+    {
+        return Ok(None);
+    }
+    if ![1, members.len()].contains(&inputs.len()) {
+        log::warn!(
+            "{}: it is one of a set of {} files, of which only the {} that were given are imported",
+            path.display(),
+            members.len(),
+            inputs.len()
+        );
+        return Ok(None);
+    }
+    Ok(Some(image))
+}
+
+fn inspect(input: &Input, image: &LocalImage) -> Result<(ImageFile, Header)> {
+    let mut stamp = [0i64; 3];
+    for path in image.linked_paths().iter().chain([&input.path]) {
+        let metadata = path.metadata().at(path.display())?;
+        let own = [
+            metadata.len() as i64,
+            metadata.mtime(),
+            metadata.mtime_nsec(),
+        ];
+        for (sum, part) in stamp.iter_mut().zip(own) {
+            *sum = sum.wrapping_mul(31).wrapping_add(part);
+        }
+    }
+    let file = ImageFile {
+        path: input.path.clone(),
+        name: input.name.clone(),
+        kind: input.kind,
+        plane_shape: image.header().split_shape().1.into(),
+        stamp,
     };
-    if if has_pattern {
-        pages == 1 || is_depth(pages)
-    } else {
-        sections == 1 || is_depth(sections)
-    } {
-        return Ok(());
+    Ok((file, image.header().clone()))
+}
+
+/// Says each thing that the headers warn of once, with the first file that it is true of.
+fn warn(inspected: &[(ImageFile, Header)]) {
+    let mut said = Vec::new();
+    for (file, header) in inspected {
+        for warning in &header.warnings {
+            if said.len() < MAX_WARNINGS && !said.contains(&warning) {
+                let line = format!("{}: {warning}", file.path.display());
+                log::warn!("{}", crate::error::printable(&line));
+                said.push(warning);
+            }
+        }
     }
-    let axes: Vec<_> = described
+}
+
+/// Those of the first file, or where the names count channels, of the first file of each.
+fn channels(inspected: &[(ImageFile, Header)], arrangement: &Arrangement) -> Vec<Channel> {
+    let axes = &arrangement.axes;
+    let Some(axis) = axes.iter().position(|(name, _)| name == "c") else {
+        return inspected[0].1.channels.clone();
+    };
+    let step: u64 = axes[axis + 1..].iter().map(|(_, length)| length).product();
+    let firsts = inspected
         .iter()
-        .map(|(name, len)| format!("{name}={len}"))
-        .collect();
-    fail!(
-        Invalid,
-        "it describes {} but has {pages} of these planes; import all files of the set with --pattern, such as 't{{t}}_c{{c}}', or copy it again",
-        axes.join(", ")
-    )
+        .step_by(step as usize)
+        .take(axes[axis].1 as usize);
+    let channels: Vec<_> = firsts.map(|(_, header)| header.channels.first()).collect();
+    if channels.iter().all(Option::is_none) {
+        return Vec::new();
+    }
+    channels
+        .into_iter()
+        .map(|channel| channel.cloned().unwrap_or_default())
+        .collect()
+}
+
+/// The shape that holds each file, after a check that they belong together.
+fn common_shape(
+    inspected: &[(ImageFile, Header)],
+    has_pattern: bool,
+    pad: bool,
+) -> Result<Position> {
+    let (first_file, first) = &inspected[0];
+    let mut shape = first.shape.clone();
+    for (file, header) in inspected {
+        let pages = header.plane_count();
+        if pages > 1 && inspected.len() > 1 && !has_pattern {
+            fail!(
+                Invalid,
+                "{}: it is one of several files and has {pages} pages; say what the names mean \
+                 with --pattern, such as 't{{t}}' or 'c{{c}}'",
+                file.path.display()
+            );
+        }
+        compare(header, first, &first_file.name, pad)
+            .map_err(|error| error.within(file.path.display()))?;
+        for (largest, length) in shape.iter_mut().zip(&header.shape) {
+            *largest = (*largest).max(*length);
+        }
+    }
+    Ok(shape)
 }
 
 /// Files may differ only in their rows and columns, and only with `pad`.
 fn compare(header: &Header, first: &Header, first_name: &str, pad: bool) -> Result<()> {
-    let kind = |header: &Header| {
-        let axes = header.axes.iter().zip(&header.shape);
-        let axes = axes.map(|(axis, len)| {
-            (
-                axis.name.clone(),
-                Some(*len).filter(|_| !matches!(&*axis.name, "y" | "x")),
-            )
-        });
-        (header.dtype, header.plane_rank, axes.collect::<Vec<_>>())
+    let is_alike = |axis: usize| {
+        let name = &*header.axes[axis].name;
+        name == first.axes[axis].name
+            && (matches!(name, "y" | "x") || header.shape[axis] == first.shape[axis])
     };
-    let remedy = match kind(header) == kind(first) {
+    let is_same_kind = header.value_dtype() == first.value_dtype()
+        && header.plane_rank == first.plane_rank
+        && header.axes.len() == first.axes.len()
+        && (0..header.axes.len()).all(is_alike);
+    let remedy = match is_same_kind {
         true if pad || header.shape == first.shape => return Ok(()),
         true => "give --pad to fill up the smaller sections",
         false => "sections must have one type and the same channels, so convert it or leave it out",
     };
     let [own, usual] =
-        [header, first].map(|header| describe(&header.axes, &header.shape, header.dtype));
+        [header, first].map(|header| describe(&header.axes, &header.shape, header.value_dtype()));
     fail!(
         Invalid,
         "it is {own}, but {first_name} is {usual}; {remedy}"

@@ -68,6 +68,10 @@ impl Resources {
             .at(self.spill_name())
     }
 
+    pub(super) fn spill_dir(&self) -> &std::path::Path {
+        &self.settings.spill_dir
+    }
+
     pub(super) fn spill_name(&self) -> String {
         format!("{} (--spill-dir)", self.settings.spill_dir.display())
     }
