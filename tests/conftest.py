@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.harness import Mount
+from support.image_files import shelf  # noqa: F401
 from support.servers import minio, proxy  # noqa: F401
 
 
@@ -41,6 +42,7 @@ def pytest_generate_tests(metafunc):
     for name, listing, label in [
         ("corpus_array", "manifest.json", "{store}:{dataset}"),
         ("corpus_file", "files/manifest.json", "{store}:{dataset}"),
+        ("corpus_instrument", "instruments/stacks.json", "{stack}"),
         ("corpus_stack", "stacks.json", "{stack}"),
     ]:
         if name not in metafunc.fixturenames:
