@@ -31,7 +31,7 @@ use clap::error::ErrorKind;
 use crate::error::{Error, Kind, Result, error};
 use crate::storage::Policy;
 
-/// Mounts chunked volumes (Zarr, N5, WKW, precomputed, Hub) as folders of slice files
+/// Mounts chunked volumes (Zarr, HDF5, Imaris, N5, WKW and others) as folders of slice files
 #[derive(Parser)]
 #[command(name = "slicefs", version, after_help = "Example:\n  slicefs demo")]
 struct Cli {
@@ -126,31 +126,26 @@ fn parse<Arguments: Parser>() -> Result<Arguments> {
 /// What clap has to say, on one line like every other message.
 fn usage_error(wrong: &clap::Error) -> Error {
     let text = wrong.to_string();
-    let paragraphs = text
-        .split("\n\n")
-        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-    let cause: Vec<String> = paragraphs
-        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
-        .collect();
-    error!(
-        Usage,
-        "{}; see --help",
-        cause.join("; ").trim_start_matches("error: ")
-    )
+    let mut causes = Vec::new();
+    for paragraph in text.trim_start_matches("error: ").split("\n\n") {
+        if paragraph.starts_with("Usage:") || paragraph.starts_with("For more") {
+            break;
+        }
+        let words: Vec<&str> = paragraph.split_whitespace().collect();
+        causes.push(words.join(" "));
+    }
+    error!(Usage, "{}; see --help", causes.join("; "))
 }
 
 fn tune_process() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    // Each file that is being written takes a descriptor here too.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: limit.current.max(limit.maximum.min(Some(1 << 16))),
-            ..limit
-        },
-    );
-    // A write past `ulimit -f` then fails, and does not kill the process. Unlike ignoring, this is not inherited.
+    use rustix::process::{Resource, getrlimit, setrlimit};
+    // Each file that is being written through the mount takes a descriptor here too.
+    let mut descriptors = getrlimit(Resource::Nofile);
+    let wanted = descriptors.maximum.min(Some(1 << 16));
+    descriptors.current = descriptors.current.max(wanted);
+    let _ = setrlimit(Resource::Nofile, descriptors);
+    // A write past `ulimit -f` then fails, and does not kill the process. A handler, unlike an
+    // ignored signal, is not inherited by the command of `run`.
     let _ = signal_hook::flag::register(libc::SIGXFSZ, Default::default());
     crate::budget::tune_allocator();
 }

@@ -74,13 +74,11 @@ pub(crate) fn dataset_paths(source: &Source) -> Result<Vec<String>> {
     let (mut found, mut unvisited) = (Vec::new(), vec![String::new()]);
     while let Some(path) = unvisited.pop() {
         match source.node(&path)? {
-            Some(Node::Group) => unvisited.extend(
-                source
-                    .children(&path)?
-                    .iter()
-                    .rev()
-                    .map(|name| crate::storage::join(&path, name)),
-            ),
+            Some(Node::Group) => {
+                for name in source.children(&path)?.iter().rev() {
+                    unvisited.push(crate::storage::join(&path, name));
+                }
+            }
             Some(_) => found.push(path),
             None => {}
         }
@@ -141,16 +139,12 @@ impl FromStr for Selection {
 impl FromIterator<Range<u64>> for Selection {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
         let bound = |at: u64| Some(i64::try_from(at).unwrap_or(i64::MAX));
-        Self(
-            ranges
-                .into_iter()
-                .map(|range| Index::Slice {
-                    start: bound(range.start),
-                    stop: bound(range.end),
-                    step: 1,
-                })
-                .collect(),
-        )
+        let slice = |range: Range<u64>| Index::Slice {
+            start: bound(range.start),
+            stop: bound(range.end),
+            step: 1,
+        };
+        Self(ranges.into_iter().map(slice).collect())
     }
 }
 
@@ -172,8 +166,20 @@ macro_rules! voxels {
     )+};
 }
 
-voxels!(u8: "uint8" "bool", u16: "uint16" "float16", u32: "uint32", u64: "uint64", i8: "int8", i16: "int16", i32: "int32");
-voxels!(i64: "int64", f32: "float32", f64: "float64", [f32; 2]: "complex64", [f64; 2]: "complex128");
+voxels! {
+    u8: "uint8" "bool",
+    u16: "uint16" "float16",
+    u32: "uint32",
+    u64: "uint64",
+    i8: "int8",
+    i16: "int16",
+    i32: "int32",
+    i64: "int64",
+    f32: "float32",
+    f64: "float64",
+    [f32; 2]: "complex64",
+    [f64; 2]: "complex128"
+}
 
 /// One array of a store, with its axes slowest first.
 pub struct Dataset(Arc<Volume>);

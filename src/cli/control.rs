@@ -28,26 +28,20 @@ pub(super) fn find(mountpoint: &Path) -> Result<Mounted> {
     if let Some(mounted) = table::find(mountpoint)? {
         return Ok(mounted);
     }
-    let (place, shown) = (
-        mountpoint.canonicalize().unwrap_or_default(),
-        mountpoint.display(),
-    );
-    match table::all()?
-        .iter()
-        .rfind(|mounted| place.starts_with(&mounted.path))
-    {
-        Some(around) => {
-            fail!(
-                NotFound,
-                "{shown}: this is inside a mount; give its mount point, {}",
-                around.path.display()
-            )
-        }
-        None => fail!(
+    let place = mountpoint.canonicalize().unwrap_or_default();
+    let shown = mountpoint.display();
+    let mounts = table::all()?;
+    if let Some(around) = mounts.iter().rfind(|mount| place.starts_with(&mount.path)) {
+        fail!(
             NotFound,
-            "{shown}: slicefs is not mounted there; `slicefs status` lists your mounts"
-        ),
+            "{shown}: this is inside a mount; give its mount point, {}",
+            around.path.display()
+        );
     }
+    fail!(
+        NotFound,
+        "{shown}: slicefs is not mounted there; `slicefs status` lists your mounts"
+    )
 }
 
 fn publish(mounted: &Mounted, request: Request) -> Result<ExitCode> {

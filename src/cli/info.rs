@@ -62,21 +62,25 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The lines that lead from the previous dataset to this one, and the margin below them.
+/// Draws the tree of the sorted `paths`. Gives the lines that lead from the previous dataset to the
+/// one at `index`, and the margin of the lines below them.
 fn branches(paths: &[String], index: usize) -> (Vec<String>, String) {
-    let (mut lines, mut margin, mut prefix) = (Vec::new(), String::new(), String::new());
+    let (mut lines, mut margin, mut folder) = (Vec::new(), String::new(), String::new());
     for name in paths[index].split('/').filter(|name| !name.is_empty()) {
-        let within_parent = paths[index..].partition_point(|path| path.starts_with(&prefix));
-        prefix += &format!("{name}/");
-        let last = &paths[index + within_parent - 1];
-        let is_last = within_parent == 1 || last.starts_with(&prefix);
-        if index == 0 || !paths[index - 1].starts_with(&prefix) {
-            lines.push(format!(
-                "{margin}{} {name}",
-                if is_last { "└──" } else { "├──" }
-            ));
+        let left_in_parent = paths[index..].partition_point(|path| path.starts_with(&folder));
+        let last_in_parent = &paths[index + left_in_parent - 1];
+        folder += &format!("{name}/");
+        let is_last = left_in_parent == 1 || last_in_parent.starts_with(&folder);
+        let (branch, below) = if is_last {
+            ("└──", "    ")
+        } else {
+            ("├──", "│   ")
+        };
+        let is_drawn = index > 0 && paths[index - 1].starts_with(&folder);
+        if !is_drawn {
+            lines.push(format!("{margin}{branch} {name}"));
         }
-        margin += if is_last { "    " } else { "│   " };
+        margin += below;
     }
     (lines, margin)
 }
@@ -208,16 +212,10 @@ fn raw_import(dataset: &Dataset, dtype: Dtype) -> Vec<(&'static str, String)> {
         return vec![("ImageJ", advice.into())];
     }
     let file = join(&dataset.path, &format!("{view}volume.raw"));
+    let command = format!("File > Import > Raw, on {file} in the mount");
+    let size = format!("width {width}, height {height}, offset 0, images {images}, gap 0");
     vec![
-        (
-            "ImageJ",
-            format!("File > Import > Raw, on {file} in the mount"),
-        ),
-        (
-            "",
-            format!(
-                "{image_type}, width {width}, height {height}, offset 0, images {images}, gap 0, little-endian"
-            ),
-        ),
+        ("ImageJ", command),
+        ("", format!("{image_type}, {size}, little-endian")),
     ]
 }

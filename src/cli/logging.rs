@@ -14,6 +14,8 @@ use crate::volume::StateDir;
 
 /// A full log is renamed to `NAME.1`, so two files of this size are the most there is.
 const LONGEST: u64 = 4 << 20;
+/// Of a longer mount point, only the end goes into the name of its log.
+const LONGEST_NAME: usize = 200;
 /// Mount points come and go, so their logs must not stay for ever.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -48,37 +50,39 @@ pub(super) fn silence() {
 
 /// Logs to the file that the user chose as well.
 pub(super) fn use_file(path: &Path) -> Result<()> {
-    let checked = std::path::absolute(path).and_then(|path| open(&path).map(|_| path));
-    LOGGER.0.lock().file = Some(checked.at(format_args!("the log file {}", path.display()))?);
+    let subject = format!("the log file {}", path.display());
+    let path = std::path::absolute(path).at(&subject)?;
+    open(&path).at(&subject)?;
+    LOGGER.0.lock().file = Some(path);
     Ok(())
 }
 
 /// Logs to `logs/<mount point, with - for />.log` in the state directory as well.
 pub(super) fn use_usual_file(state: &StateDir, mountpoint: &Path) -> Result<()> {
     let folder = state.folder("logs")?;
-    for entry in fs::read_dir(&folder).at(folder.display())?.flatten() {
-        let age = entry
-            .metadata()
-            .and_then(|metadata| metadata.modified())
-            .ok()
-            .and_then(|time| time.elapsed().ok());
-        let is_log = [".log", ".log.1"]
-            .iter()
-            .any(|end| entry.file_name().to_string_lossy().ends_with(end));
-        if is_log && age > Some(KEPT_FOR) {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
+    delete_old_logs(&folder)?;
+    // A dead mount is in the way of `canonicalize`.
     let mountpoint = mountpoint
         .canonicalize()
         .or_else(|_| std::path::absolute(mountpoint))
         .at(mountpoint.display())?;
-    let name = mountpoint
-        .to_string_lossy()
-        .trim_matches('/')
-        .replace('/', "-");
-    let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
-    LOGGER.0.lock().file = Some(folder.join(format!("{name}.log")));
+    let name = mountpoint.to_string_lossy();
+    let name = name.trim_matches('/').replace('/', "-");
+    let start = name.ceil_char_boundary(name.len().saturating_sub(LONGEST_NAME));
+    LOGGER.0.lock().file = Some(folder.join(format!("{}.log", &name[start..])));
+    Ok(())
+}
+
+fn delete_old_logs(folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder).at(folder.display())?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if (name.ends_with(".log") || name.ends_with(".log.1"))
+            && let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified())
+            && modified.elapsed().is_ok_and(|age| age > KEPT_FOR)
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
     Ok(())
 }
 
@@ -123,7 +127,7 @@ impl log::Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         // Other crates warn of what is normal here, and may log requests with their secrets.
         match metadata.target() {
-            // It returns the same error, which is then explained.
+            // It also returns the error that it logs, and we print that with a remedy.
             "fuser::mnt" => false,
             target => {
                 target.starts_with("slicefs")

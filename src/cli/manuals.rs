@@ -64,8 +64,8 @@ fn write_page(share: &Path, command: Command, section: &str) -> Result<()> {
 }
 
 fn write(path: &Path, content: &[u8]) -> Result<()> {
-    path.parent()
-        .map_or(Ok(()), std::fs::create_dir_all)
-        .and_then(|()| std::fs::write(path, content))
-        .at(path.display())
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder).at(folder.display())?;
+    }
+    std::fs::write(path, content).at(path.display())
 }

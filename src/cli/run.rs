@@ -1,4 +1,5 @@
-//! `slicefs run`. The mount is served by this process, which outlasts the command whatever is signalled.
+//! `slicefs run`. This process serves the mount. It passes signals on to the command, so that the
+//! mount lasts until the command has ended.
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -15,10 +16,16 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use super::daemon::is_ignored;
 use super::mount::Flags;
 use super::output::complain;
-use crate::error::{IoContext, Result, error};
+use crate::error::{IoContext, Result};
 use crate::fuse::Mount;
 
 type Signals = SignalsInfo<WithRawSiginfo>;
+
+// Exit statuses, as a shell gives them.
+const CANNOT_EXECUTE: u8 = 126;
+const COMMAND_NOT_FOUND: u8 = 127;
+/// The number of the signal is added.
+const SIGNALLED: u8 = 128;
 
 /// Mount for one command, and publish when it ends
 #[derive(clap::Args)]
@@ -70,39 +77,34 @@ fn run_and_unmount(mount: Mount, command: &[OsString], signals: &mut Signals) ->
 /// Runs the command, and gives its status as a shell would.
 fn supervise(command: &[OsString], mountpoint: &Path, signals: &mut Signals) -> Result<u8> {
     if let Some(early) = signals.pending().find(|signal| signal.si_signo != SIGCHLD) {
-        return Ok(128 + early.si_signo as u8);
+        return Ok(SIGNALLED + early.si_signo as u8);
     }
     let mut words = command.iter().map(|word| fill_in(word, mountpoint));
     let program = words.next().unwrap_or_default();
-    let mut child = match Command::new(&program)
-        .args(words)
-        .env("SLICEFS_MOUNT", mountpoint)
-        .spawn()
-    {
+    let mut launcher = Command::new(&program);
+    launcher.args(words).env("SLICEFS_MOUNT", mountpoint);
+    let mut child = match launcher.spawn() {
         Ok(child) => child,
         Err(cause) => {
-            complain(error!(
-                Io,
-                "{}: {cause}; check the command after --",
-                program.display()
-            ));
-            return Ok(if cause.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
+            let program = program.display();
+            complain(format!("{program}: {cause}; check the command after --"));
+            return Ok(match cause.kind() {
+                ErrorKind::NotFound => COMMAND_NOT_FOUND,
+                _ => CANNOT_EXECUTE,
             });
         }
     };
     loop {
         // Nothing is sent once the child is reaped, when its id could be another's.
         if let Some(status) = child.try_wait().at(program.display())? {
-            return Ok(status
-                .code()
-                .or(status.signal().map(|signal| 128 + signal))
-                .unwrap_or(1) as u8);
+            return Ok(match status.signal() {
+                Some(signal) => SIGNALLED + signal as u8,
+                None => status.code().unwrap_or(1) as u8,
+            });
         }
         for received in signals.wait().filter(|signal| signal.si_signo != SIGCHLD) {
-            // The terminal has sent these to the command too, and a second Ctrl-C often means "abort".
+            // The terminal has sent these to the command too, and many programs take a second
+            // Ctrl-C to mean that they should not clean up.
             let is_typed = received.si_code == libc::SI_KERNEL
                 && matches!(received.si_signo, SIGINT | SIGQUIT);
             if !is_typed && let Some(signal) = Signal::from_named_raw(received.si_signo) {
@@ -112,6 +114,7 @@ fn supervise(command: &[OsString], mountpoint: &Path, signals: &mut Signals) -> 
     }
 }
 
+/// Replaces each `{}` with the mount point.
 fn fill_in(word: &OsStr, mountpoint: &Path) -> OsString {
     let (mut filled, mut rest) = (Vec::new(), word.as_bytes());
     while let Some(at) = rest.windows(2).position(|pair| pair == b"{}") {

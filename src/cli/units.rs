@@ -13,35 +13,30 @@ pub(super) fn parse_size(text: &str) -> Result<u64, String> {
     let power = ["", "k", "m", "g", "t", "p"]
         .iter()
         .position(|known| *known == prefix);
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * 1024f64.powi(power as i32));
-    let bytes = bytes.filter(|bytes| (1.0..=2f64.powi(60)).contains(bytes));
-    bytes
-        .map(|bytes| bytes as u64)
-        .ok_or_else(|| "give a size above zero, such as 512M or 2G".into())
+    if let Some(power) = power
+        && let Ok(number) = number.trim().parse::<f64>()
+    {
+        let bytes = number * 1024f64.powi(power as i32);
+        if (1.0..=2f64.powi(60)).contains(&bytes) {
+            return Ok(bytes as u64);
+        }
+    }
+    Err("give a size above zero, such as 512M or 2G".into())
 }
 
 /// `2`, `0.5` or `30s`.
 pub(super) fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text
-        .trim_end_matches('s')
-        .parse()
-        .ok()
-        .filter(|seconds: &f64| *seconds <= 1e9);
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| "give seconds, such as 0.5 or 60".into())
+    match text.trim_end_matches('s').parse() {
+        Ok(seconds @ 0.0..=1e9) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("give seconds, such as 0.5 or 60".into()),
+    }
 }
 
 pub(super) fn parse_umask(text: &str) -> Result<u16, String> {
-    let mask = u16::from_str_radix(text, 8)
-        .ok()
-        .filter(|mask| *mask <= 0o777);
-    mask.ok_or_else(|| "give three octal digits, such as 022 or 077".into())
+    match u16::from_str_radix(text, 8) {
+        Ok(mask @ ..=0o777) => Ok(mask),
+        _ => Err("give three octal digits, such as 022 or 077".into()),
+    }
 }
 
 #[cfg(test)]

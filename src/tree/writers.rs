@@ -131,8 +131,7 @@ impl Writers {
 
 /// Whether a draft is committed, and its file would read the same without it.
 pub(super) fn is_shown_by_view(draft: &Draft, target: &Target) -> bool {
-    let is_plain =
-        target.file.is_raw() && target.file.extents(0..0).is_some();
+    let is_plain = target.file.is_raw() && target.file.extents(0..0).is_some();
     is_plain && !draft.is_changed && draft.problem.is_none()
 }
 
