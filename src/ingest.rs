@@ -19,7 +19,7 @@ mod work;
 
 pub(crate) use create::{Create, create};
 pub(crate) use design::{Design, Length};
-pub(crate) use downsample::{Downsample, downsample};
+pub(crate) use downsample::{Downsample, downsample, refresh_levels};
 pub(crate) use import::{Import, import};
 pub(crate) use names::Pattern;
 pub(crate) use reduce::Method;

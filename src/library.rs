@@ -11,7 +11,7 @@ use crate::error::{Error, Result, error, fail};
 use crate::format::{Node, Source};
 use crate::fuse::{Mount, Options};
 use crate::index::{self, Index};
-use crate::volume::{Engine, Patch, Settings, Volume, mark_coarser_levels};
+use crate::volume::{Engine, Patch, Settings, Volume};
 
 /// A store, a group, a dataset, or a folder of stores.
 pub struct Store {
@@ -266,11 +266,9 @@ impl Dataset {
                 values.shape()
             );
         }
-        self.0.check_writable()?;
-        mark_coarser_levels(&*self.0.latest_array(std::time::Duration::ZERO)?)?;
         let voxels =
             bytemuck::cast_slice(values.as_standard_layout().as_slice().unwrap_or_default())
                 .to_vec();
-        self.0.store(&[Patch::in_memory(selected, voxels.into())])
+        self.0.write(&[Patch::in_memory(selected, voxels.into())])
     }
 }

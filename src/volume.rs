@@ -1,72 +1,59 @@
-//! Reading and writing selections of a dataset: cache, prefetch, spill, journal and publishing.
+//! Reading and writing the voxels of a dataset.
 //!
-//! The cache holds only clean voxels, and the journal is the only dirty state. Lock order:
-//! a volume's `publishing` or `committing`, its `pending`, a journal's log, the cache.
+//! | Module | Its job |
+//! |---|---|
+//! | `engine` | What all datasets of a mount share |
+//! | `dataset`, `metadata` | One dataset, however many paths lead to it, and watching it for change |
+//! | `reading`, `cache` | The voxels that are in the store |
+//! | `writing` | The voxels that are not yet: committing, publishing and recovering them |
+//! | `journal` | Where those wait on disk |
+//! | `records` | What is kept in the store beside voxels: `out` records and stale marks |
+//! | `pyramids` | When `mount --downsample` refreshes coarser levels |
+//!
+//! The cache holds only what is in the store, and the journal everything else. A read takes the
+//! first and lays the second over it.
 
 mod buffers;
 mod cache;
 mod chunks;
-mod compose;
+mod dataset;
 mod engine;
+mod host;
 mod journal;
-mod marks;
-mod patch;
-mod pending;
-mod publish;
+mod metadata;
+mod pyramids;
 mod reading;
 mod records;
-mod recovery;
-mod rewrite;
 mod spill;
 mod workers;
-mod writeback;
+mod writing;
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
-
-use parking_lot::Mutex;
+use std::time::{Duration, SystemTime};
 
 use crate::error::{Kind, Result, fail};
-use crate::format::{Array, Description, Node, Source};
-use crate::index::{Grid, Lattice, Placement, Position, Selection};
+use crate::format::{Array, Description};
+use crate::index::{Lattice, Placement, Selection};
 pub(crate) use buffers::HUGE_PAGE;
+use dataset::Dataset;
 pub(crate) use engine::{Engine, Settings};
 #[cfg(fuzzing)]
 pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
-pub(crate) use marks::{clear_stale, is_stale, mark_coarser_levels};
-pub(crate) use patch::Patch;
-pub(crate) use pending::Commit;
-pub(crate) use reading::{LentRows as Loans, Reading};
-pub(crate) use records::Records;
-pub(crate) use recovery::Held;
+pub(crate) use pyramids::RefreshLevels;
+use reading::Request;
+pub(crate) use reading::{LentRows, LentRows as Loans, Reading};
+#[cfg(test)]
+pub(crate) use reading::Tuning;
+pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
+pub(crate) use records::out::Records;
 pub(crate) use workers::fan_out;
-pub(crate) use writeback::{NewCommit, WriteBack};
+pub(crate) use writing::{Commit, Held, NewCommit, Patch, WriteBack};
 
-/// One dataset, as long as its shape, type and encoding stay the same.
+/// A dataset as it was opened. If the dataset grows, this keeps its shape and goes on working.
 pub(crate) struct Volume {
-    engine: Arc<Engine>,
-    id: u64,
+    dataset: Arc<Dataset>,
     array: Arc<dyn Array>,
-    chunk_bytes: usize,
-    object_grid: Option<Grid>,
-    refresh: Duration,
-    /// Where to look for changes to its metadata.
-    origin: Option<(Source, String)>,
-    metadata: Mutex<Metadata>,
-    changes: Mutex<Changes>,
-    reader: Arc<reading::Reader>,
-    records: Mutex<HashMap<String, Arc<Records>>>,
-    pending: Mutex<pending::Pending>,
-    committing: Mutex<()>,
-    publishing: Mutex<()>,
-}
-
-struct Metadata {
-    /// The newest reading, whose attributes may differ. `None` once more than those did.
-    latest: Option<Arc<dyn Array>>,
-    checked: Instant,
 }
 
 /// Writes, and the outside changes that were noticed.
@@ -77,37 +64,6 @@ pub(crate) struct Changes {
 }
 
 impl Volume {
-    fn new(
-        engine: Arc<Engine>,
-        id: u64,
-        array: Arc<dyn Array>,
-        origin: Option<(Source, String)>,
-    ) -> Self {
-        Self {
-            id,
-            chunk_bytes: array.description().chunk_bytes(),
-            object_grid: array.description().object_grid(),
-            refresh: engine.refresh(array.is_remote()),
-            origin,
-            metadata: Mutex::new(Metadata {
-                latest: Some(array.clone()),
-                checked: Instant::now(),
-            }),
-            changes: Mutex::default(),
-            reader: reading::Reader::new(
-                &engine.readers,
-                array.clone(),
-                engine.refresh(array.is_remote()),
-            ),
-            records: Mutex::default(),
-            pending: Mutex::default(),
-            committing: Mutex::default(),
-            publishing: Mutex::default(),
-            array,
-            engine,
-        }
-    }
-
     pub(crate) fn array(&self) -> &Arc<dyn Array> {
         &self.array
     }
@@ -116,195 +72,120 @@ impl Volume {
         self.array.description()
     }
 
+    /// How long what was read is trusted.
     pub(crate) fn refresh(&self) -> Duration {
-        self.refresh
+        self.dataset.metadata.refresh()
     }
 
     pub(crate) fn changes(&self) -> Changes {
-        let (own, (count, last)) = (*self.changes.lock(), self.reader.outside_changes());
-        Changes {
-            count: own.count + count,
-            last: own.last.max(last),
+        self.dataset.metadata.changes()
+    }
+
+    /// Whether both show the same stored voxels.
+    pub(crate) fn is_same_dataset(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.dataset, &other.dataset)
+    }
+
+    /// Whether the dataset was last seen with another shape than this volume has.
+    pub(crate) fn has_grown(&self) -> bool {
+        self.dataset.metadata.current().description().shape() != self.description().shape()
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.array.sink()?;
+        if self.dataset.engine.pyramids.is_following() && marks::level_of(&*self.array) > 0 {
+            fail!(
+                ReadOnly,
+                "{}: it is read-only: --downsample computes it; write to the finest level",
+                self.array.address()
+            );
         }
+        Ok(())
+    }
+
+    /// `Stale` if the dataset has become another, as of the last refresh.
+    pub(crate) fn check_metadata(&self) -> Result<()> {
+        self.dataset.check_metadata()
+    }
+
+    /// The dataset with its shape and attributes as they were at most `age` ago.
+    pub(crate) fn latest_array(&self, age: Duration) -> Result<Arc<dyn Array>> {
+        if self.dataset.metadata.is_fresh(age) {
+            return Ok(self.dataset.metadata.latest());
+        }
+        self.dataset.latest_array()
+    }
+
+    /// What has been saved under `out_NAME`.
+    pub(crate) fn records(&self, name: &str) -> Arc<Records> {
+        self.dataset.out_records(name)
     }
 
     /// Fills `out` with the selection, in C order and little-endian.
-    pub(crate) fn read(self: &Arc<Self>, selection: &Selection, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
         self.read_part(selection, out, None, None)
     }
 
-    /// As [`Self::read`]. Knowing the file that is being read allows prefetch. With `lent`, parts
-    /// of `out` may be left to it.
+    /// As [`Self::read`]. Knowing the file that is being read allows prefetch. With `lent`, rows
+    /// that are cached may be put there instead of being copied to `out`.
     pub(crate) fn read_part(
-        self: &Arc<Self>,
+        &self,
         selection: &Selection,
         out: &mut [u8],
         reading: Option<Reading>,
-        lent: Option<&mut Loans>,
+        lent: Option<&mut LentRows>,
     ) -> Result<()> {
         if selection.count() == 0 {
             return Ok(());
         }
         self.check_metadata()?;
-        let target = Placement::dense(selection, self.item_size());
-        // Taken first, so that a write which is published meanwhile is in one of the two.
-        let overlay = self.pending.lock().overlay(self, target.lattice());
+        let dataset = &self.dataset;
+        let item_size = self.description().dtype.size();
+        let target = Placement::dense(selection, item_size);
+        // The pending voxels are looked up first. If they are published in between, they are in
+        // both the overlay and the store. The other way round they would be in neither.
+        let overlay = dataset.overlay(target.lattice());
         if !overlay.covers(target.lattice()) {
-            let request = reading::Request {
+            let request = Request {
                 target: &target,
                 reading,
-                not_before: self.record_last_found(),
-                is_hidden: &|part| !overlay.is_empty() && overlay.covers(part),
+                not_before: dataset.trusted_since.get(),
+                is_hidden: &|part: &Lattice| overlay.covers(part),
             };
             let lent = lent.filter(|_| overlay.is_empty());
-            if let Err(error) = self.reader.read(&request, out, lent) {
+            if let Err(error) = dataset.metadata.current().reader.read(&request, out, lent) {
                 if error.kind() != Kind::Interrupted {
-                    self.engine.report(&error);
+                    dataset.engine.report(&error);
                 }
                 return Err(error);
             }
         }
-        overlay.apply(self.item_size(), &target, out)
+        overlay.apply(item_size, &target, out)
     }
 
+    /// Checks recently used chunks against the storage, for files that stay open and that the
+    /// kernel serves from its own cache. A difference shows in [`Self::changes`].
     pub(crate) fn look_for_outside_changes(&self) {
-        self.reader.look_for_outside_changes();
+        let current = self.dataset.metadata.current();
+        current.reader.look_for_outside_changes();
     }
 
-    /// Whether both show the same stored voxels.
-    pub(crate) fn is_same_dataset(&self, other: &Self) -> bool {
-        self.id == other.id
+    /// Stores patches at once and durably, with no journal, and marks the coarser levels of a
+    /// pyramid as stale. Later patches win.
+    pub(crate) fn write(&self, patches: &[Patch]) -> Result<()> {
+        self.check_writable()?;
+        let latest = self.dataset.latest_array()?;
+        let boxes = patches.iter().map(Patch::bounds).collect();
+        let announcement = marks::Announcement::of_edit(&latest, boxes)?;
+        let stored = self.store(patches);
+        stored.and(announcement.finish())
     }
 
-    /// Whether the dataset was last seen with another shape than this volume has.
-    pub(crate) fn has_grown(&self) -> bool {
-        self.metadata.lock().latest.is_none()
-    }
-
-    pub(crate) fn check_writable(&self) -> Result<()> {
+    /// As [`Self::write`], for a caller that sees to the marks itself.
+    pub(crate) fn store(&self, patches: &[Patch]) -> Result<()> {
         self.array.sink()?;
-        Ok(())
-    }
-
-    /// What has been saved under `out_NAME`.
-    pub(crate) fn records(&self, name: &str) -> Arc<Records> {
-        let new = || Arc::new(Records::new(self.array.clone(), name, self.refresh));
-        self.records
-            .lock()
-            .entry(name.to_owned())
-            .or_insert_with(new)
-            .clone()
-    }
-
-    /// `Stale` if the dataset has become another, as of the last refresh. Storage that is out of
-    /// reach says nothing either way, and writes can still go to the journal meanwhile.
-    pub(crate) fn check_metadata(&self) -> Result<()> {
-        match crate::storage::briefly(|| self.latest_array(self.refresh)) {
-            Err(error) if error.kind() == Kind::Stale => return Err(error),
-            Err(_) => self.metadata.lock().checked = Instant::now(),
-            Ok(_) => {}
-        }
-        Ok(())
-    }
-
-    /// The dataset with its attributes as they were at most `age` ago.
-    pub(crate) fn latest_array(&self, age: Duration) -> Result<Arc<dyn Array>> {
-        let is_due =
-            |metadata: &Metadata| metadata.latest.is_some() && metadata.checked.elapsed() >= age;
-        if let Some((source, path)) = &self.origin
-            && is_due(&self.metadata.lock())
-        {
-            match source.node(path)? {
-                Some(Node::Array(array)) => drop(self.accept_metadata(&array)),
-                // Perhaps caught in the middle of being rewritten, so this verdict is not final.
-                Some(Node::Broken(error)) => return Err(error.with_kind(Kind::Stale)),
-                _ => fail!(
-                    Stale,
-                    "{}: this dataset is gone from the store",
-                    self.array.address()
-                ),
-            }
-        }
-        match self.metadata.lock().latest.clone() {
-            Some(array) => Ok(array),
-            None => fail!(
-                Stale,
-                "{}: its shape, type or encoding was changed by someone else",
-                self.array.address()
-            ),
-        }
-    }
-
-    /// Takes note of a fresh reading of the metadata, and says whether it is still this volume's.
-    fn accept_metadata(&self, array: &Arc<dyn Array>) -> bool {
-        let is_same = array.description().fingerprint() == self.description().fingerprint();
-        let mut metadata = self.metadata.lock();
-        *metadata = Metadata {
-            latest: metadata
-                .latest
-                .take()
-                .filter(|_| is_same)
-                .map(|_| array.clone()),
-            checked: Instant::now(),
-        };
-        metadata.latest.is_some()
-    }
-
-    fn note_change(&self) {
-        let mut changes = self.changes.lock();
-        *changes = Changes {
-            count: changes.count + 1,
-            last: Some(SystemTime::now()),
-        };
-    }
-
-    fn is_remote(&self) -> bool {
-        self.array.is_remote()
-    }
-
-    fn item_size(&self) -> usize {
-        self.description().dtype.size()
-    }
-
-    fn chunk_placement(&self, chunk: &[u64]) -> Placement {
-        self.reader.chunks().placement(chunk)
-    }
-
-    fn is_one_chunk_per_object(&self) -> bool {
-        self.object_grid.as_ref() == Some(&self.description().grid)
-    }
-
-    fn object_address(&self, object: &[u64]) -> String {
-        self.array.object_address(object)
-    }
-
-    /// The objects that hold voxels of `lattice`, sorted, and how many each holds.
-    fn objects_touching(&self, lattice: &Lattice) -> Vec<(Position, u64)> {
-        let grid = self
-            .object_grid
-            .as_ref()
-            .unwrap_or(&self.description().grid);
-        let cells = grid.cells_touching(lattice).map(|cell| {
-            let count = lattice
-                .clip(&grid.region(&cell))
-                .map_or(0, |part| part.count());
-            (cell, count)
-        });
-        if self.object_grid.is_some() {
-            return cells.collect();
-        }
-        let mut objects = BTreeMap::new();
-        cells.for_each(|(chunk, count)| {
-            *objects.entry(self.array.object_of(&chunk)).or_default() += count
-        });
-        objects.into_iter().collect()
-    }
-
-    /// All of `lattice` where objects are not boxes.
-    fn part_in_object(&self, lattice: &Lattice, object: &[u64]) -> Option<Lattice> {
-        self.object_grid.as_ref().map_or_else(
-            || Some(lattice.clone()),
-            |grid| lattice.clip(&grid.region(object)),
-        )
+        let stored = writing::store(&self.dataset, patches);
+        self.dataset.metadata.note_change();
+        stored
     }
 }

@@ -10,7 +10,7 @@ use crate::ingest::{Downsample, Method, Share, downsample};
 
 /// Build or refresh the coarser levels of a multiscale image
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  slicefs downsample em.zarr --method mean")]
+#[command(after_help = "Example:\n  slicefs downsample em.zarr --method mean\n  slicefs downsample em.zarr --stale")]
 pub(super) struct Args {
     /// A multiscale image, or a store or group of several
     dest: String,
@@ -23,6 +23,9 @@ pub(super) struct Args {
     /// Do only share K of N, counted from 1; the level is finished when all shares are
     #[arg(long, value_name = "K/N", requires = "level")]
     part: Option<Share>,
+    /// Recompute only what mounts and the library have written since, by each level's own method
+    #[arg(long, conflicts_with = "part")]
+    stale: bool,
     #[command(flatten)]
     memory: Memory,
 }
@@ -33,6 +36,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         method: args.method,
         level: args.level,
         part: args.part,
+        stale: args.stale,
     };
     downsample(&options, &args.memory.resources(), &mut |line| {
         output::print(line).map(drop)

@@ -34,6 +34,9 @@ pub(super) struct Flags {
     /// Allow writing
     #[arg(long)]
     pub(super) rw: bool,
+    /// Keep the coarser levels of pyramids up to date with the finest, and make them read-only
+    #[arg(long)]
+    downsample: bool,
     /// View terms to apply to every dataset, such as tif or xz+tif
     #[arg(long, value_name = "TERMS")]
     view: Option<String>,
@@ -177,9 +180,13 @@ impl Flags {
         let tree = crate::tree::Options {
             writable: flags.rw || spelled.rw,
             view: flags.view.or(spelled.view).unwrap_or_default(),
+            downsample: flags.downsample || spelled.downsample,
             settings,
             state_dir: flags.state_dir.or(spelled.state_dir),
         };
+        if tree.downsample && !tree.writable {
+            fail!(Usage, "--downsample writes the coarser levels; add --rw or --edits");
+        }
         let options = Options {
             tree,
             allow_other: flags.allow_other || spelled.allow_other,

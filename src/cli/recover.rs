@@ -43,7 +43,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     };
     handover::wait_for_unmounted(&state, None);
     let writeback = WriteBack::new(Engine::new(Settings::default()), state);
-    let recovered = writeback.recover(policy)?;
+    let recovered = writeback.recover(policy, None)?;
     let published = std::thread::scope(|scope| {
         let (publisher, progress) = (scope.spawn(|| writeback.sync(None)), publishing_progress());
         while !publisher.is_finished() {
@@ -61,21 +61,26 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             if args.discard { "discarded" } else { "held" }
         ))?;
     }
+    let overtaken = recovered.overtaken();
+    for reason in &overtaken {
+        print(format_args!("held: {reason}"))?;
+    }
     published.map_err(|error| error.within("the journal is kept, because publishing failed"))?;
-    match recovered.writes {
-        0 if recovered.held.is_empty() => print("Nothing to recover.")?,
+    let holds_nothing = recovered.held.is_empty() && overtaken.is_empty();
+    match recovered.writes.saturating_sub(overtaken.len()) {
+        0 if holds_nothing => print("Nothing to recover.")?,
         count => print(format_args!(
             "Published {count} write{}.",
             if count == 1 { "" } else { "s" }
         ))?,
     };
     match policy {
-        _ if recovered.held.is_empty() => return Ok(ExitCode::SUCCESS),
-        Held::Discard => return Ok(ExitCode::SUCCESS),
+        _ if holds_nothing => return Ok(ExitCode::SUCCESS),
+        Held::Discard if overtaken.is_empty() => return Ok(ExitCode::SUCCESS),
         Held::Apply => {
             complain("what is still held cannot be applied; `slicefs recover --discard` deletes it")
         }
-        Held::Keep => complain(
+        Held::Keep | Held::Discard => complain(
             "some writes are held back; run again with --apply to publish them, or --discard to delete them",
         ),
     }

@@ -141,7 +141,7 @@ impl Mount {
             check_outside(&path, "--state-dir", state.path())?;
         }
 
-        let Started { tree, warnings } = tree::start(source, &options.tree)?;
+        let Started { tree, warnings } = tree::start(source, &options.tree, crate::ingest::refresh_levels)?;
         let attached = attach(&tree, &path, &address, options);
         let (session, mounted) = attached.inspect_err(|_| _ = tree.close())?;
         let shared = Arc::new(Shared {

@@ -1,28 +1,40 @@
 //! Building and refreshing the coarser levels of multiscale images, each from the one below.
+//!
+//! This file decides what to do for each level, and keeps its metadata and its marks. `compute`
+//! makes the voxels. `volume::marks` explains how all this stays right while others write.
 
-use std::collections::{BTreeSet, HashSet};
-use std::os::unix::fs::FileExt;
+mod compute;
+
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::design::describe;
 use super::images::find_images;
-use super::pending::{check_writable, delete_renamed, open_array, preview, publish};
+use super::pending::{delete_renamed, preview, publish};
 use super::reduce::{Method, Reduction};
-use super::work::{Resources, Share, buffer, progress_bar};
-use crate::error::{IoContext, Result, fail};
+use super::work::{Resources, Share};
+use crate::error::{Result, fail};
 use crate::format::create::{Documents, Multiscale, coarser_shape};
 use crate::format::{Array, Description, Source};
-use crate::index::{Axis, Grid, Position, Region, Selection, choose_halving, spatial_axes};
-use crate::storage::join;
-use crate::volume::{Patch, clear_stale, fan_out, is_stale, mark_coarser_levels};
+use crate::index::{Axis, Position, choose_halving, spatial_axes};
+use crate::storage::{Part, join};
+use crate::volume::Engine;
+use crate::volume::marks::{self, Refresh};
+use compute::{Computation, Workplace};
+
+/// Where the parts of a shared run record that they are done, under the level that they build.
+const PARTS: &str = ".slicefs/downsample";
+/// A mount refreshes levels beside its other work, so the voxels in hand are kept few.
+const MEMORY_IN_MOUNT: u64 = 32 << 20;
 
 /// Each field is the flag of that name, which `slicefs downsample --help` explains.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Downsample {
     pub(crate) dest: String,
     pub(crate) method: Option<Method>,
     pub(crate) level: Option<u64>,
     pub(crate) part: Option<Share>,
+    pub(crate) stale: bool,
 }
 
 /// Calls `report` with a line for each level.
@@ -32,11 +44,9 @@ pub(crate) fn downsample(
     report: &mut dyn FnMut(String) -> Result<()>,
 ) -> Result<()> {
     let mut arrays = find_images(&Source::open(&options.dest)?)?;
-    if arrays
-        .iter()
-        .any(|array| array.description().pyramid.is_some())
-    {
-        arrays.retain(|array| array.description().pyramid.is_some());
+    let has_pyramid = |array: &Arc<dyn Array>| array.description().pyramid.is_some();
+    if arrays.iter().any(has_pyramid) {
+        arrays.retain(has_pyramid);
     }
     if arrays.is_empty() {
         fail!(
@@ -45,139 +55,361 @@ pub(crate) fn downsample(
             options.dest
         );
     }
+    let workplace = Workplace {
+        resources,
+        engine: None,
+    };
     for array in arrays {
-        check_writable(&*array)?;
-        let finest = array
-            .description()
-            .pyramid
-            .as_ref()
-            .map_or(array.directory(), |pyramid| &pyramid.levels[0]);
-        build_levels(
-            Multiscale::of(open_array(array.storage().clone(), finest)?)?,
-            options,
-            resources,
-            report,
-        )?;
+        Run::new(&array, options, workplace, report)?.all_levels()?;
     }
     Ok(())
 }
 
-fn build_levels(
-    mut image: Multiscale,
-    options: &Downsample,
-    resources: &Resources,
-    report: &mut dyn FnMut(String) -> Result<()>,
-) -> Result<()> {
-    let (finest, storage) = (image.finest.clone(), image.finest.storage().clone());
-    let dtype = finest.description().dtype;
-    let method = Method::choose(options.method, dtype, finest.description().is_labels)
-        .map_err(|error| error.within(finest.address()))?;
-    let mut below = finest.clone();
-    let mut total: Position = finest.description().shape().iter().map(|_| 1).collect();
-    for number in 1.. {
-        let old = image
-            .levels
-            .get(number)
-            .map(|key| open_array(storage.clone(), key))
-            .transpose()?;
-        let source = below.description();
-        let factors = match &old {
-            Some(old) => factors_between(source, old.description())
-                .map_err(|error| error.within(old.address()))?,
-            None => match choose_halving(
-                source.shape(),
-                &source.axes,
-                &finest.description().grid.cell,
-            ) {
-                Some(factors) => factors,
-                None if number == 1 || options.level.is_some() => {
-                    return report(format!(
-                        "{}: one chunk holds it, so no coarser level is needed",
-                        below.address()
-                    ));
-                }
-                None => break,
-            },
-        };
-        total
-            .iter_mut()
-            .zip(&factors)
-            .for_each(|(total, factor)| *total = total.saturating_mul(*factor));
-        if let Some(wanted) = options.level.filter(|wanted| *wanted > number as u64) {
-            match old {
-                Some(old) if !is_stale(&*old)? => below = old,
-                _ => fail!(
-                    Invalid,
-                    "{}: level {wanted} needs level {number}, which is not finished; run --level {number} first",
-                    finest.address()
-                ),
-            }
-            continue;
-        }
+/// What `mount --downsample` does: `downsample --stale` for the pyramid that `level` belongs to.
+/// Says whether all its levels are then up to date.
+pub(crate) fn refresh_levels(engine: &Arc<Engine>, level: &Arc<dyn Array>) -> Result<bool> {
+    let settings = &engine.settings;
+    let memory = settings.cache_bytes.min(MEMORY_IN_MOUNT);
+    let workplace = Workplace {
+        resources: &Resources::new(Some(memory), Some(settings.spill_dir.clone())),
+        engine: Some(engine),
+    };
+    let options = Downsample {
+        stale: true,
+        ..Downsample::default()
+    };
+    let mut report = |line: String| {
+        log::debug!("{line}");
+        Ok(())
+    };
+    Run::new(level, &options, workplace, &mut report)?.all_levels()
+}
 
-        let shape = coarser_shape(source.shape(), &source.axes, &factors);
-        let change = |documents: &mut Documents| image.set_level(documents, number, &total, &shape);
+/// The work on one image.
+struct Run<'a> {
+    options: &'a Downsample,
+    workplace: Workplace<'a>,
+    report: &'a mut dyn FnMut(String) -> Result<()>,
+    finest: Arc<dyn Array>,
+    /// The directories of the levels that exist, finest first.
+    levels: Vec<String>,
+    is_up_to_date: bool,
+}
+
+/// One level to make, and how it follows from the one below.
+struct Step {
+    number: usize,
+    finer: Arc<dyn Array>,
+    /// The level as it is, if it exists.
+    old: Option<Arc<dyn Array>>,
+    /// How much coarser it is than `finer`, and than the finest level.
+    factors: Position,
+    total_factors: Position,
+}
+
+impl<'a> Run<'a> {
+    /// `array` is any level of the image.
+    fn new(
+        array: &Arc<dyn Array>,
+        options: &'a Downsample,
+        workplace: Workplace<'a>,
+        report: &'a mut dyn FnMut(String) -> Result<()>,
+    ) -> Result<Self> {
+        array.sink()?;
+        let finest = match array.description().pyramid {
+            Some(_) => array.open_level(0)?,
+            None => array.clone(),
+        };
+        let levels = match &finest.description().pyramid {
+            Some(pyramid) => pyramid.levels.clone(),
+            None => Multiscale::of(finest.clone())?.levels,
+        };
+        Ok(Self {
+            options,
+            workplace,
+            report,
+            finest,
+            levels,
+            is_up_to_date: true,
+        })
+    }
+
+    /// Says whether the levels that it dealt with are up to date.
+    fn all_levels(mut self) -> Result<bool> {
+        let mut finer = self.finest.clone();
+        let mut total_factors: Position = finer.description().shape().iter().map(|_| 1).collect();
+        for number in 1.. {
+            let Some(step) = self.step(number, finer, &total_factors)? else {
+                break;
+            };
+            total_factors = step.total_factors.clone();
+            let made = match (self.options.level, &step.old) {
+                (Some(wanted), _) if wanted > number as u64 => Some(self.pass_over(&step, wanted)?),
+                (_, Some(old)) if self.options.stale => Some(self.refresh(&step, old)?),
+                _ => self.build(&step, self.method(self.options.method)?)?,
+            };
+            match made {
+                Some(level) if self.options.level != Some(number as u64) => finer = level,
+                _ => break,
+            }
+        }
+        Ok(self.is_up_to_date)
+    }
+
+    /// `None` if there is to be no such level.
+    fn step(
+        &mut self,
+        number: usize,
+        finer: Arc<dyn Array>,
+        finer_factors: &[u64],
+    ) -> Result<Option<Step>> {
+        let source = finer.description();
+        let mut old = None;
+        let factors = if let Some(key) = self.levels.get(number) {
+            let old = old.insert(self.finest.place().open_beside(key)?);
+            factors_between(source, old.description()).map_err(|error| error.within(old.address()))?
+        } else {
+            let chunk = &self.finest.description().grid.cell;
+            let reason = match choose_halving(source.shape(), &source.axes, chunk) {
+                Some(factors) if !self.options.stale => Ok(factors),
+                Some(_) => Err("it has no coarser level to refresh; leave --stale out to build one"),
+                None => Err("one chunk holds it, so no coarser level is needed"),
+            };
+            match reason {
+                Ok(factors) => factors,
+                Err(reason) => {
+                    if number == 1 || self.options.level.is_some() {
+                        (self.report)(format!("{}: {reason}", finer.address()))?;
+                    }
+                    return Ok(None);
+                }
+            }
+        };
+        let pairs = finer_factors.iter().zip(&factors);
+        Ok(Some(Step {
+            total_factors: pairs.map(|(a, b)| a.saturating_mul(*b)).collect(),
+            number,
+            finer,
+            old,
+            factors,
+        }))
+    }
+
+    fn method(&self, asked: Option<Method>) -> Result<Method> {
+        let about = self.finest.description();
+        Method::choose(asked, about.dtype, about.is_labels)
+            .map_err(|error| error.within(self.finest.address()))
+    }
+
+    /// For a level below the only one that is wanted.
+    fn pass_over(&self, step: &Step, wanted: u64) -> Result<Arc<dyn Array>> {
+        let number = step.number;
+        match &step.old {
+            Some(old) if !marks::is_stale(&**old)? => Ok(old.clone()),
+            _ => fail!(
+                Invalid,
+                "{}: level {wanted} needs level {number}, which is not finished; run --level \
+                 {number} first",
+                self.finest.address()
+            ),
+        }
+    }
+
+    /// The method that made an existing level.
+    fn method_of(&self, step: &Step, level: &dyn Array) -> Result<Method> {
+        let recorded = marks::method_above(&*step.finer)?;
+        match (recorded.as_deref().and_then(Method::from_name), self.options.method) {
+            (Some(known), Some(asked)) if known != asked => fail!(
+                Invalid,
+                "{}: it was made by {}, and must not mix two methods; leave out --method or --stale",
+                level.address(),
+                known.name()
+            ),
+            (None, None) => {
+                let method = self.method(None)?;
+                log::warn!(
+                    "{}: the method that made it is unknown, so it is refreshed by {}; \
+                     `slicefs downsample --method` rebuilds all of it by one method",
+                    level.address(),
+                    method.name()
+                );
+                Ok(method)
+            }
+            (known, asked) => self.method(known.or(asked)),
+        }
+    }
+
+    /// Recomputes what is stale in an existing level, and gives the level.
+    fn refresh(&mut self, step: &Step, level: &Arc<dyn Array>) -> Result<Arc<dyn Array>> {
+        if !marks::is_stale(&**level)? {
+            (self.report)(format!("{} is up to date", level.address()))?;
+            return Ok(level.clone());
+        }
+        let method = self.method_of(step, &**level)?;
+        let refresh = Refresh::begin(&step.finer, &**level, false)?;
+        let Some(boxes) = refresh.boxes.as_ref().filter(|_| !is_too_short(step, &**level)) else {
+            // Building makes a claim of its own, and must not find this one.
+            drop(refresh);
+            return Ok(self.build(step, method)?.unwrap_or_else(|| level.clone()));
+        };
+        if !boxes.is_empty() {
+            check_type(step, &**level)?;
+            warn_if_edited(&**level)?;
+            self.computation(step, level, method, &refresh).boxes(boxes)?;
+        }
+        let line = format!("refreshed {} by {}", level.address(), method.name());
+        self.finish(refresh, &**level, line)?;
+        Ok(level.clone())
+    }
+
+    /// Builds all of a level, and gives it. `None` if other parts of a shared run are not done yet.
+    fn build(&mut self, step: &Step, method: Method) -> Result<Option<Arc<dyn Array>>> {
+        let (storage, part) = (self.finest.storage().clone(), self.options.part);
+        let mut image = Multiscale::of(self.finest.clone())?;
+        image.levels = self.levels.clone();
+        let source = step.finer.description();
+        let shape = coarser_shape(source.shape(), &source.axes, &step.factors);
+        let change = |documents: &mut Documents| {
+            image.set_level(documents, step.number, &step.total_factors, &shape)
+        };
         let level = preview(&storage, &change)?;
-        if level.description().shape() != &shape[..] || level.description().dtype != dtype {
+        check_type(step, &*level)?;
+        if level.description().shape() != &shape[..] {
             fail!(
                 Unsupported,
-                "{}: its shape or type does not follow from the level below; remove it",
+                "{}: its shape does not follow from the level below; remove it",
                 level.address()
             );
         }
-        if options.part.is_some() && level.description().chunks_per_object.is_none() {
+        if part.is_some() && level.description().chunks_per_object.is_none() {
             fail!(
                 Unsupported,
                 "{}: parts would share its hashed shards; leave --part out",
                 level.address()
             );
         }
-        mark_coarser_levels(&*below)?;
-        let phase = source
-            .axes
-            .iter()
-            .zip(&factors)
-            .map(|(axis, &factor)| axis.voxel_offset.rem_euclid(factor as i64) as u64);
+
+        warn_if_edited(&*level)?;
+        marks::mark_coarser_levels(&*step.finer)?;
+        marks::record_method_above(&*step.finer, &method.name())?;
+        let mut refresh = Refresh::begin(&step.finer, &*level, part.is_some())?;
+        refresh.boxes = None;
+        self.computation(step, &level, method, &refresh).everything(part)?;
+        if let Some(part) = part
+            && !finish_part(&*level, method, part, &mut refresh.notes)?
+        {
+            (self.report)(format!(
+                "{}: this part is done; the level is finished when all {} are",
+                level.address(),
+                part.count
+            ))?;
+            return Ok(None);
+        }
+
+        publish(&*storage, &change)?;
+        match &step.old {
+            Some(old) => delete_renamed(&**old, &*level)?,
+            None => self.levels.push(level.directory().to_owned()),
+        }
+        let level = self.finest.place().open_beside(level.directory())?;
+        marks::forget_edits(&*level)?;
+        storage.delete_tree(&join(level.directory(), PARTS))?;
+        let about = self.finest.description();
+        let what = describe(&about.axes, &shape, about.dtype);
+        let line = format!("built {} by {}: {what}", level.address(), method.name());
+        self.finish(refresh, &*level, line)?;
+        Ok(Some(level))
+    }
+
+    fn computation<'r>(
+        &self,
+        step: &Step,
+        level: &Arc<dyn Array>,
+        method: Method,
+        refresh: &'r Refresh,
+    ) -> Computation<'r>
+    where
+        'a: 'r,
+    {
+        let source = step.finer.description();
+        let mut phase = Position::new();
+        for (axis, &factor) in source.axes.iter().zip(&step.factors) {
+            phase.push(axis.voxel_offset.rem_euclid(factor as i64) as u64);
+        }
         let reduction = Reduction {
             method,
-            dtype,
-            phase: phase.collect(),
-            factors,
+            dtype: source.dtype,
+            factors: step.factors.clone(),
+            phase,
         };
-        build_level(&below, &level, &reduction, options.part, resources)?;
+        Computation::new(&step.finer, level, reduction, refresh, self.workplace)
+    }
 
-        let parts = join(level.directory(), ".slicefs/downsample");
-        if let Some(part) = options.part {
-            let done = join(&parts, &format!("v1/{}-of-{}", method.name(), part.count));
-            storage.put(&join(&done, &part.number.to_string()), b"")?;
-            let left = part.count.saturating_sub(storage.list(&done)?.len() as u64);
-            if left > 0 {
-                return report(format!(
-                    "{}: this part is done; the level is finished when all {} are",
-                    level.address(),
-                    part.count
-                ));
-            }
+    fn finish(&mut self, refresh: Refresh, level: &dyn Array, mut line: String) -> Result<()> {
+        if !refresh.finish(level)? {
+            self.is_up_to_date = false;
+            line.push_str("; it stays stale, because someone else is writing to this image");
         }
-        publish(&*storage, &change)?;
-        old.map_or(Ok(()), |old| delete_renamed(&*old, &*level))?;
-        below = open_array(storage.clone(), level.directory())?;
-        clear_stale(&*below)?;
-        storage.delete_tree(&parts)?;
-        report(format!(
-            "built {} by {}: {}",
-            below.address(),
-            method.name(),
-            describe(&finest.description().axes, &shape, dtype)
-        ))?;
-        if options.level.is_some() {
-            break;
-        }
-        if number == image.levels.len() {
-            image.levels.push(below.directory().to_owned());
-        }
+        (self.report)(line)
+    }
+}
+
+/// Whether the finer level has grown since this one was made.
+fn is_too_short(step: &Step, level: &dyn Array) -> bool {
+    let (fine, coarse) = (step.finer.description().shape(), level.description().shape());
+    (0..fine.len()).any(|axis| coarse[axis] < fine[axis] / step.factors[axis])
+}
+
+fn check_type(step: &Step, level: &dyn Array) -> Result<()> {
+    if level.description().dtype != step.finer.description().dtype {
+        fail!(
+            Unsupported,
+            "{}: its type is not that of the level below; remove it",
+            level.address()
+        );
     }
     Ok(())
+}
+
+fn warn_if_edited(level: &dyn Array) -> Result<()> {
+    if marks::was_edited(level)? {
+        log::warn!(
+            "{}: this level was edited, and what is recomputed overwrites those edits",
+            level.address()
+        );
+    }
+    Ok(())
+}
+
+/// Records that one part of a shared run is done, and says whether all are.
+///
+/// Each part lists the notes that it has dealt with. Once all are done, `notes` keeps only those
+/// that every part lists: the others came while the run was under way.
+fn finish_part(
+    level: &dyn Array,
+    method: Method,
+    part: Share,
+    notes: &mut BTreeSet<String>,
+) -> Result<bool> {
+    let storage = level.storage();
+    let run = format!("{PARTS}/v1/{}-of-{}", method.name(), part.count);
+    let folder = join(level.directory(), &run);
+    let lines: String = notes.iter().flat_map(|name| [name, "\n"]).collect();
+    storage.put(&join(&folder, &part.number.to_string()), lines.as_bytes())?;
+    let mut done = storage.list(&folder)?;
+    done.retain(|entry| entry.name.parse::<u64>().is_ok());
+    if (done.len() as u64) < part.count {
+        return Ok(false);
+    }
+    for entry in done {
+        let key = join(&folder, &entry.name);
+        let fetched = storage.get(&key, Part::Whole { at_most: 1 << 28 })?;
+        let bytes = fetched.map(|fetched| fetched.bytes).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let theirs: BTreeSet<&str> = text.lines().collect();
+        notes.retain(|name| theirs.contains(name.as_str()));
+    }
+    Ok(true)
 }
 
 /// The whole factors by which an existing level is coarser than the one below.
@@ -214,196 +446,4 @@ fn factors_between(fine: &Description, coarse: &Description) -> Result<Position>
         }
     };
     (0..fine.axes.len()).map(factor).collect()
-}
-
-/// Which objects of an array are stored.
-struct Presence<'a> {
-    array: &'a dyn Array,
-    listed: Option<(Grid, HashSet<Position>)>,
-}
-
-impl<'a> Presence<'a> {
-    fn of(array: &'a dyn Array) -> Result<Self> {
-        Ok(Self {
-            array,
-            listed: array
-                .description()
-                .object_grid()
-                .zip(array.stored_objects()?),
-        })
-    }
-
-    /// Boxes that cover all that is stored.
-    fn regions(&self) -> impl Iterator<Item = Region> {
-        let listed = self
-            .listed
-            .iter()
-            .flat_map(|(grid, objects)| objects.iter().map(|object| grid.region(object)));
-        listed.chain(
-            self.listed
-                .is_none()
-                .then(|| Region::whole(self.array.description().shape())),
-        )
-    }
-
-    fn touches(&self, region: &Region) -> Result<bool> {
-        if let Some((grid, objects)) = &self.listed {
-            return Ok(grid
-                .cells_of(region)
-                .positions()
-                .any(|object| objects.contains(&object)));
-        }
-        for chunk in self.array.description().grid.cells_of(region).positions() {
-            if self.array.version(&self.array.object_of(&chunk))?.is_some() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-}
-
-/// Reduces pieces of a few chunks in parallel, and stores them in batches of whole objects.
-fn build_level(
-    below: &Arc<dyn Array>,
-    level: &Arc<dyn Array>,
-    reduction: &Reduction,
-    part: Option<Share>,
-    resources: &Resources,
-) -> Result<()> {
-    const BATCH_BYTES: u64 = 64 << 20;
-    const BATCH_OBJECTS: u64 = 256;
-    let description = level.description();
-    let (from, to) = (
-        resources.volume(below.clone()),
-        resources.volume(level.clone()),
-    );
-    // The padding around a webKnossos layer's box would darken its edges.
-    let within = below
-        .description()
-        .data_region
-        .clone()
-        .unwrap_or_else(|| Region::whole(below.description().shape()));
-    let wanted = reduction.target_of(&within);
-    let bytes = |shape: &[u64]| {
-        Region::whole(shape)
-            .count()
-            .saturating_mul(description.dtype.size() as u64)
-    };
-    let objects = description
-        .object_grid()
-        .unwrap_or_else(|| description.grid.clone());
-    let is_sharded = objects != description.grid;
-    let pieces = piece_grid(description, &objects);
-    let threads = resources.threads(
-        bytes(&pieces.cell)
-            .saturating_mul(Region::whole(&reduction.factors).count().saturating_add(1)),
-    );
-    let cells = objects.cells();
-    let own = part.map_or(0..cells.count(), |part| part.of(cells.count()));
-    let object_bytes = bytes(
-        &objects
-            .cell
-            .iter()
-            .zip(description.shape())
-            .map(|(a, b)| *a.min(b))
-            .collect::<Position>(),
-    )
-    .max(1);
-    let batch_len = (BATCH_BYTES.min(resources.quarter()) / object_bytes).clamp(1, BATCH_OBJECTS);
-    let share = bytes(description.shape()) / cells.count().max(1);
-    // An object that exists is rewritten even if all below it is gone.
-    let (sources, targets) = (Presence::of(&**below)?, Presence::of(&**level)?);
-    let regions = sources
-        .regions()
-        .map(|region| reduction.target_of(&region))
-        .chain(targets.regions());
-    let numbers = regions
-        .flat_map(|region| objects.cells_of(&region).positions())
-        .map(|at| cells.number_of(&at));
-    let numbers = Vec::from_iter(
-        numbers
-            .filter(|number| own.contains(number))
-            .collect::<BTreeSet<_>>(),
-    );
-    let progress = progress_bar(numbers.len() as u64 * share);
-
-    for batch in numbers.chunks(batch_len as usize) {
-        let survey = |number: &u64| {
-            let mut todo = Vec::new();
-            let Some(object) = objects.region(&cells.nth(*number)).intersect(&wanted) else {
-                return Ok(todo);
-            };
-            let exists = targets.touches(&object)?;
-            for piece in pieces
-                .cells_of(&object)
-                .positions()
-                .filter_map(|at| pieces.region(&at).intersect(&object))
-            {
-                if exists || sources.touches(&reduction.source_of(&piece, &within))? {
-                    todo.push((piece, exists));
-                }
-            }
-            Ok(todo)
-        };
-        let todo = fan_out(resources.threads(0), batch, survey)
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?
-            .concat();
-        let spill = (object_bytes > 2 * resources.quarter() && !todo.is_empty())
-            .then(|| resources.spill_file())
-            .transpose()?;
-        let todo: Vec<_> = todo
-            .into_iter()
-            .zip((0..).map(|number| number * bytes(&pieces.cell)))
-            .collect();
-        let patches = fan_out(threads, &todo, |((piece, exists), offset)| {
-            let source = reduction.source_of(piece, &within);
-            let (mut voxels, mut reduced) = (
-                buffer(bytes(&source.shape()))?,
-                buffer(bytes(&piece.shape()))?,
-            );
-            from.read(&Selection::of_region(&source), &mut voxels)?;
-            // Within a shard, absent chunks show only as the fill value.
-            if is_sharded
-                && !exists
-                && voxels
-                    .chunks_exact(description.fill.len())
-                    .all(|voxel| voxel == description.fill)
-            {
-                return Ok(None);
-            }
-            reduction.apply(&source, &voxels, piece, &mut reduced);
-            let selection = Selection::of_region(piece);
-            let Some(file) = &spill else {
-                return Ok(Some(Patch::in_memory(selection, reduced.into())));
-            };
-            file.write_all_at(&reduced, *offset)
-                .at(resources.spill_name())?;
-            Ok(Some(Patch::in_file(selection, file.clone(), *offset)))
-        });
-        to.store(
-            &patches
-                .into_iter()
-                .filter_map(Result::transpose)
-                .collect::<Result<Vec<_>>>()?,
-        )?;
-        progress.inc(batch.len() as u64 * share);
-    }
-    Ok(())
-}
-
-/// Chunks, taken together within an object until they are worth a thread's while.
-fn piece_grid(description: &Description, objects: &Grid) -> Grid {
-    const PIECE_BYTES: u64 = 256 << 10;
-    let mut pieces = description.grid.clone();
-    while Region::whole(&pieces.cell).count() * (description.dtype.size() as u64) < PIECE_BYTES {
-        let growing = (0..pieces.cell.len())
-            .rev()
-            .filter(|&axis| pieces.cell[axis] < objects.cell[axis]);
-        let Some(axis) = growing.min_by_key(|&axis| pieces.cell[axis]) else {
-            break;
-        };
-        pieces.cell[axis] *= 2;
-    }
-    pieces
 }

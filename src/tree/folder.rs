@@ -45,6 +45,7 @@ impl ViewFolder {
             .check_metadata()
             .and_then(|()| self.volume.latest_array(Duration::MAX));
         latest.is_ok_and(|latest| latest.description().axes == self.array.description().axes)
+            && !self.volume.has_grown()
     }
 
     pub(super) fn shows_the_same_as(&self, other: &Self) -> bool {
@@ -151,7 +152,7 @@ impl Target {
 
     /// Whether a write to one can change what the other shows.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        Arc::ptr_eq(self.volume(), other.volume()) && self.core.intersect(&other.core).is_some()
+        self.volume().is_same_dataset(other.volume()) && self.core.intersect(&other.core).is_some()
     }
 
     /// False for what an `out` folder has not saved, and for what a `ready` folder still waits for.

@@ -400,7 +400,13 @@ impl Tree {
 
     /// An unfinished save is no failure here: `dd oflag=dsync` syncs after every block.
     pub(super) fn commit_for_sync(&self, node: &Node) -> Result<()> {
-        self.commit_file(node, |_| false)
+        self.commit_file(node, |_| false)?;
+        if let (Ok(state), Some(writeback)) = (node.file(), &self.writeback)
+            && let Some(draft) = &state.read().draft
+        {
+            writeback.confirm(&draft.provisional);
+        }
+        Ok(())
     }
 
     /// One `close`. A shell's children close a file that it builds in pieces, so an unfinished save

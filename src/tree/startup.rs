@@ -7,9 +7,9 @@ use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
 use super::Tree;
-use crate::error::{IoContext, Result, error, fail};
+use crate::error::{IoContext, Result, fail};
 use crate::format::Source;
-use crate::volume::{Engine, Held, Settings, StateDir, WriteBack};
+use crate::volume::{Engine, Held, RefreshLevels, Settings, StateDir, WriteBack};
 
 /// What can be chosen about a tree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,6 +17,8 @@ pub(crate) struct Options {
     pub(crate) writable: bool,
     /// Terms that are applied to every dataset.
     pub(crate) view: String,
+    /// Coarser levels follow the finest.
+    pub(crate) downsample: bool,
     pub(crate) settings: Settings,
     pub(crate) state_dir: Option<PathBuf>,
 }
@@ -28,7 +30,7 @@ pub(crate) struct Started {
 }
 
 /// Recovers earlier writes, and starts publishing. [`Tree::close`] ends that.
-pub(crate) fn start(source: Source, options: &Options) -> Result<Started> {
+pub(crate) fn start(source: Source, options: &Options, refresh_levels: RefreshLevels) -> Result<Started> {
     prepare_spill_dir(&options.settings.spill_dir)?;
     let engine = Engine::new(options.settings.clone());
     let state = StateDir::new(options.state_dir.as_deref());
@@ -57,18 +59,18 @@ pub(crate) fn start(source: Source, options: &Options) -> Result<Started> {
              will stay in the journal"
         ));
     }
+    if options.downsample {
+        engine.follow_pyramids(refresh_levels);
+    }
     let writeback = WriteBack::new(engine.clone(), state);
     let tree = Tree::new(
-        source,
+        source.clone(),
         engine.clone(),
         Some(writeback.clone()),
         &options.view,
     )?;
-    for reason in writeback.recover(Held::Keep)?.held {
-        engine.report(&error!(
-            Conflict,
-            "an earlier write is held back: {reason}; see `slicefs recover`"
-        ));
+    for reason in writeback.recover(Held::Keep, Some(&source))?.held {
+        engine.report_held(&reason);
     }
     writeback.start_publishing()?;
     let tree = Arc::new(tree);

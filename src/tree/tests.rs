@@ -196,7 +196,7 @@ impl Bench {
     /// What `slicefs recover` does. Returns the reasons for what was held.
     fn recover(&self, policy: Held) -> Vec<String> {
         let writeback = self.writeback(Engine::new(self.settings()));
-        let held = writeback.recover(policy).unwrap().held;
+        let held = writeback.recover(policy, None).unwrap().held;
         writeback.sync(None).unwrap();
         writeback.close();
         held.iter().map(ToString::to_string).collect()
@@ -210,7 +210,7 @@ impl Bench {
         let engine = Engine::new(settings);
         let writeback = self.writeback(engine.clone());
         let held = writeback
-            .recover(policy)
+            .recover(policy, None)
             .unwrap()
             .held
             .iter()

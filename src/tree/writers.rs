@@ -124,7 +124,7 @@ impl Writers {
         self.matching(|writer| {
             writer.is_mapped
                 && writer.closed.is_none()
-                && Arc::ptr_eq(writer.target.volume(), target.volume())
+                && writer.target.volume().is_same_dataset(target.volume())
         })
     }
 }

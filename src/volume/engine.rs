@@ -1,4 +1,4 @@
-//! What all the volumes of one process share: settings, the cache, the workers and the counters.
+//! What all the datasets of one mount share: settings, memory, the cache and the counters.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
@@ -8,17 +8,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Volume;
 use super::buffers::Pool;
+use super::dataset::Dataset;
+use super::metadata::Origin;
+use super::pyramids::{Pyramids, RefreshLevels, finest_address};
 use super::reading::{Readers, Tuning};
 use super::spill::Spill;
 use super::workers::Permits;
+use super::{Volume, marks};
 use crate::budget::Budget;
-use crate::error::Error;
-use crate::format::{Array, Source};
+use crate::error::{Error, error};
+use crate::format::{Array, Identity, Source};
+use crate::storage::Location;
 
 /// Requests in flight to a remote store.
 pub(super) const REMOTE_REQUESTS: usize = 64;
+/// How many different errors `status` shows.
+const ERRORS_KEPT: usize = 100;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Settings {
@@ -36,13 +42,11 @@ pub(crate) struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
+        let temporary = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
         Self {
             cache_bytes: 2 << 30,
             disk_bytes: 20 << 30,
-            spill_dir: std::env::var_os("TMPDIR")
-                .filter(|dir| !dir.is_empty())
-                .unwrap_or("/var/tmp".into())
-                .into(),
+            spill_dir: temporary.unwrap_or("/var/tmp".into()).into(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             refresh: None,
             tuning: Tuning::default(),
@@ -58,14 +62,18 @@ pub(crate) struct Counters {
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) counters: Counters,
-    #[allow(dead_code)]
     pub(crate) budget: Arc<Budget>,
     pub(crate) readers: Arc<Readers>,
     pub(super) pool: Arc<Pool>,
     pub(super) spill: Arc<Spill>,
     pub(super) encoders: Permits,
-    volumes: Mutex<HashMap<String, Weak<Volume>>>,
-    next_volume: AtomicU64,
+    pub(super) pyramids: Pyramids,
+    /// What the journal's payloads are charged against `--disk-size`.
+    pub(super) journal_bytes: Arc<AtomicU64>,
+    /// The watched datasets. A location has several only if one has replaced another, or if they
+    /// show different parts of the same files.
+    datasets: Mutex<HashMap<Location, Vec<Weak<Dataset>>>>,
+    next_dataset: AtomicU64,
     errors: Mutex<VecDeque<String>>,
 }
 
@@ -82,71 +90,126 @@ impl Engine {
             pool,
             spill,
             encoders: Permits::new(settings.threads),
-            volumes: Mutex::default(),
-            next_volume: AtomicU64::new(0),
+            pyramids: Pyramids::default(),
+            journal_bytes: Arc::default(),
+            datasets: Mutex::default(),
+            next_dataset: AtomicU64::new(0),
             errors: Mutex::default(),
             settings,
         })
     }
 
-    /// A volume whose metadata is taken to stay as it is.
-    pub(crate) fn volume(self: &Arc<Self>, array: Arc<dyn Array>) -> Arc<Volume> {
-        Arc::new(Volume::new(
-            self.clone(),
-            self.next_volume.fetch_add(1, Relaxed),
-            array,
-            None,
-        ))
+    /// Has the coarser levels of pyramids follow the finest, and makes them read-only. It comes
+    /// before any dataset is opened.
+    pub(crate) fn follow_pyramids(&self, refresh_levels: RefreshLevels) {
+        self.pyramids.follow(refresh_levels);
     }
 
-    /// The volume for `array`, which was found at `path` in `source` and is watched there. A dataset
-    /// that is reached by several paths is one volume, so that all of them see its pending writes.
+    /// A volume whose metadata is taken to stay as it is. It shares nothing with other volumes.
+    pub(crate) fn volume(self: &Arc<Self>, array: Arc<dyn Array>) -> Arc<Volume> {
+        let dataset = self.new_dataset(&array, None);
+        dataset.make_own();
+        dataset.volume(array)
+    }
+
+    /// A volume for `array`, which was found at `path` in `source` and is watched there. All the
+    /// volumes of one dataset share its cache and its pending writes, by whichever path they came.
     pub(crate) fn watched_volume(
         self: &Arc<Self>,
         source: &Source,
         path: &str,
         array: Arc<dyn Array>,
     ) -> Arc<Volume> {
-        let address = array.address();
-        let mut volumes = self.volumes.lock();
-        if let Some(known) = volumes.get(&address).and_then(Weak::upgrade)
-            && known.accept_metadata(&array)
-        {
-            return known;
+        let origin = Origin {
+            source: source.clone(),
+            path: path.to_owned(),
+        };
+        let dataset = self.watched_dataset(origin, &array);
+        if !dataset.is_own() {
+            dataset.make_own();
+            self.pyramids.note_written(&array);
         }
-        if volumes.len() == volumes.capacity() {
-            volumes.retain(|_, volume| volume.strong_count() > 0);
+        dataset.volume(array)
+    }
+
+    pub(super) fn watched_dataset(
+        self: &Arc<Self>,
+        origin: Origin,
+        array: &Arc<dyn Array>,
+    ) -> Arc<Dataset> {
+        let location = Identity::of(&**array).location().clone();
+        let mut refused = Vec::new();
+        loop {
+            let mut datasets = self.datasets.lock();
+            if datasets.len() == datasets.capacity() {
+                datasets.retain(|_, known| known.iter().any(|each| each.strong_count() > 0));
+            }
+            let known = datasets.entry(location.clone()).or_default();
+            known.retain(|dataset| dataset.strong_count() > 0);
+            let mut newest_first = known.iter().rev().filter_map(Weak::upgrade);
+            let Some(dataset) = newest_first.find(|each| !refused.contains(&each.number)) else {
+                let dataset = self.new_dataset(array, Some(origin));
+                known.push(Arc::downgrade(&dataset));
+                return dataset;
+            };
+            // Comparing may wait for a server, which must not hold up other datasets.
+            drop(datasets);
+            let has_writes = !dataset.pending.is_empty();
+            if dataset.metadata.accept(array, &origin, has_writes) {
+                return dataset;
+            }
+            refused.push(dataset.number);
         }
-        let origin = Some((source.clone(), path.to_owned()));
-        let volume = Arc::new(Volume::new(
-            self.clone(),
-            self.next_volume.fetch_add(1, Relaxed),
-            array,
-            origin,
-        ));
-        volumes.insert(address, Arc::downgrade(&volume));
-        volume
+    }
+
+    fn new_dataset(self: &Arc<Self>, array: &Arc<dyn Array>, origin: Option<Origin>) -> Arc<Dataset> {
+        Dataset::new(self, self.next_dataset.fetch_add(1, Relaxed), array, origin)
+    }
+
+    /// The coarser levels of the pyramid with this finest level may have been recomputed.
+    pub(super) fn note_refreshed(&self, finest: &str) {
+        let datasets: Vec<_> = self.datasets.lock().values().flatten().cloned().collect();
+        for dataset in datasets.iter().filter_map(Weak::upgrade) {
+            let array = &*dataset.metadata.current().array;
+            if marks::level_of(array) > 0 && finest_address(array).as_deref() == Some(finest) {
+                dataset.note_outside_write();
+            }
+        }
     }
 
     pub(crate) fn refresh(&self, is_remote: bool) -> Duration {
-        self.settings
-            .refresh
-            .unwrap_or(Duration::from_secs(if is_remote { 60 } else { 2 }))
+        let usual = Duration::from_secs(if is_remote { 60 } else { 2 });
+        self.settings.refresh.unwrap_or(usual)
+    }
+
+    /// Tells the cache how much of `--disk-size` the journal leaves for spilling.
+    pub(super) fn share_disk(&self) {
+        let journal_bytes = self.journal_bytes.load(Relaxed);
+        self.readers.set_journal_bytes(journal_bytes);
     }
 
     /// Logs an error and keeps it for `status`, once however often it recurs.
     pub(crate) fn report(&self, error: &Error) {
-        const KEPT: usize = 100;
         let message = error.to_string();
-        let mut errors = self.errors.lock();
-        if !errors.contains(&message) {
-            if errors.len() == KEPT {
+        {
+            let mut errors = self.errors.lock();
+            if errors.contains(&message) {
+                return;
+            }
+            if errors.len() == ERRORS_KEPT {
                 errors.pop_front();
             }
             errors.push_back(message);
-            drop(errors);
-            log::error!("{error}");
         }
+        log::error!("{error}");
+    }
+
+    /// Reports why a dead mount's write stays in its journal.
+    pub(crate) fn report_held(&self, reason: &Error) {
+        self.report(&error!(
+            Conflict,
+            "an earlier write is held back: {reason}; see `slicefs recover`"
+        ));
     }
 
     pub(crate) fn recent_errors(&self) -> Vec<String> {

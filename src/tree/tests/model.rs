@@ -496,7 +496,9 @@ impl Model {
         let handle = self.writers[number].handle;
         self.persist(|daemon| daemon.tree.fsync(handle));
         self.writers[number].commit(&mut self.array);
-        self.confirm_saves();
+        if let Draft::Save { replaced, .. } = &mut self.writers[number].draft {
+            *replaced = None;
+        }
         let file = &self.writers[number].file;
         assert_eq!(file.bytes(&self.bench.stored()), file.bytes(&self.array));
         Some(())

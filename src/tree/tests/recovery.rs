@@ -90,7 +90,7 @@ fn damaged_voxels_are_never_published() {
 #[test]
 fn the_journal_of_a_newer_version_is_left_alone() {
     let (bench, log) = killed();
-    edit(&log, |bytes| bytes["slicefs journal ".len()] = b'2');
+    edit(&log, |bytes| bytes["slicefs journal ".len()] = b'3');
     for policy in [Held::Keep, Held::Apply, Held::Discard] {
         assert_held(bench.recover(policy), &["a newer slicefs"]);
         assert_eq!(fs::read_dir(log.parent().unwrap()).unwrap().count(), 3);

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::journal::Payload;
-use super::spill::visit_file;
 use crate::error::{IoContext, Result};
-use crate::index::{Lattice, Placement, Selection};
+use crate::index::{Lattice, Placement, Region, Selection};
+use crate::volume::journal::Payload;
+use crate::volume::spill::visit_file;
 
 /// The new values of a selection, in its C order.
 #[derive(Clone)]
@@ -46,6 +46,10 @@ impl Patch {
 
     pub(super) fn in_journal(selection: Selection, payload: Arc<Payload>, offset: u64) -> Self {
         Self::new(selection, offset, Values::Journal(payload))
+    }
+
+    pub(crate) fn bounds(&self) -> Region {
+        self.lattice.bounds()
     }
 
     /// Hands `visit` buffers that together hold the patch's voxels within `wanted`.

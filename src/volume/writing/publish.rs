@@ -1,0 +1,223 @@
+//! Moving the commits of a dataset from the journal into the store.
+//!
+//! The records of jobs hang on the two ends of a round: coarser levels are marked as stale before
+//! any object is replaced, and `out` records are made after all of a commit's objects are.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::commit::{Commit, Provenance};
+use super::pending::Scope;
+use super::rewrite::{Change, Outcome, Progress, rewrite};
+use crate::error::{Error, Result, error};
+use crate::format::Array;
+use crate::index::{Position, Region};
+use crate::storage::Receipt;
+use crate::volume::dataset::Dataset;
+use crate::volume::fan_out;
+use crate::volume::journal::format::CommitSet;
+use crate::volume::marks::{Announcement, Boxes};
+use crate::volume::metadata::OpenArray;
+
+/// A round takes its objects in batches, which bounds the memory for its plans.
+const BATCH_OBJECTS: usize = 4096;
+const RECORDS_AT_ONCE: usize = 16;
+
+/// Publishes one dataset, one round at a time.
+#[derive(Default)]
+pub(in crate::volume) struct Publisher {
+    round: Mutex<()>,
+}
+
+impl Publisher {
+    /// Publishes the objects in `scope`. What fails stays pending, and is tried again later.
+    pub(super) fn publish(&self, dataset: &Dataset, scope: Scope) -> Result<()> {
+        let _round = self.round.lock();
+        let objects = dataset.pending.select(&dataset.metadata.current(), scope);
+        let mut outcome = Ok(());
+        for objects in objects.chunks(BATCH_OBJECTS) {
+            let mut left = objects.to_vec();
+            // An object whose recovered commits were held back may have others to publish.
+            while !left.is_empty() {
+                let batch = Batch::plan(dataset, &left, scope);
+                let (published, overtaken) = batch.publish();
+                outcome = outcome.and(published);
+                left = overtaken;
+            }
+        }
+        outcome = outcome.and(make_out_records(dataset, scope));
+        dataset.engine.share_disk();
+        outcome
+    }
+
+    /// Waits for the round under way, and leaves the commits that `is_left` picks to recovery.
+    pub(super) fn leave(&self, dataset: &Dataset, is_left: impl Fn(&Commit) -> bool) {
+        let _round = self.round.lock();
+        dataset.pending.leave(is_left);
+    }
+}
+
+struct Batch<'a> {
+    dataset: &'a Dataset,
+    changes: Vec<Change>,
+    /// For each change, the commits that it finishes.
+    commits: Vec<CommitSet>,
+    announcement: Option<Announcement>,
+    results: Mutex<Results>,
+}
+
+struct Results {
+    is_finished: Vec<bool>,
+    first_error: Option<Error>,
+    overtaken: Vec<Position>,
+}
+
+impl<'a> Batch<'a> {
+    fn plan(dataset: &'a Dataset, objects: &[Position], scope: Scope) -> Self {
+        let plans = dataset.pending.plan(objects, scope).into_iter();
+        let (changes, commits): (Vec<_>, _) = plans.map(|plan| (plan.change, plan.finished)).unzip();
+        let results = Results {
+            is_finished: vec![false; changes.len()],
+            first_error: None,
+            overtaken: Vec::new(),
+        };
+        Self {
+            dataset,
+            changes,
+            commits,
+            announcement: None,
+            results: Mutex::new(results),
+        }
+    }
+
+    /// Gives the first failure, and the objects whose recovered commits were held back, sorted.
+    fn publish(mut self) -> (Result<()>, Vec<Position>) {
+        if self.changes.is_empty() {
+            return (Ok(()), Vec::new());
+        }
+        let outcome = without_panic(self.dataset, || self.announce_and_rewrite());
+        if let Err(error) = &outcome {
+            self.dataset.engine.report(error);
+            let is_finished = self.results.get_mut().is_finished.clone();
+            for number in (0..is_finished.len()).filter(|number| !is_finished[*number]) {
+                self.finished(number, Err(error.clone()));
+            }
+        }
+        let mut results = self.results.into_inner();
+        results.overtaken.sort_unstable();
+        (results.first_error.map_or(outcome, Err), results.overtaken)
+    }
+
+    fn announce_and_rewrite(&mut self) -> Result<()> {
+        let dataset = self.dataset;
+        let latest: Arc<dyn Array> = dataset.latest_array()?;
+        // Before, for a sync that ends as soon as the voxels are stored. And after, because only
+        // then can a refresh finish with them.
+        let note_written = || {
+            if dataset.is_own() {
+                dataset.engine.pyramids.note_written(&latest);
+            }
+        };
+        let boxes = written_boxes(&dataset.metadata.current(), &self.changes);
+        self.announcement = Some(Announcement::of_edit(&latest, boxes)?);
+        note_written();
+        let rewritten = rewrite(dataset, &self.changes, self);
+        let announced = self.announcement.take().map_or(Ok(()), Announcement::finish);
+        dataset.metadata.renew_evidence(&*latest);
+        note_written();
+        rewritten.and(announced)
+    }
+
+    fn hold_recovered(&self, object: &Position) {
+        let dataset = self.dataset;
+        let address = dataset.metadata.current().array.object_address(object);
+        for commit in dataset.pending.hold_recovered(object) {
+            let reason = error!(
+                Conflict,
+                "{}: someone else changed {address} after this write", commit.file
+            );
+            dataset.engine.report_held(&reason);
+            if let Provenance::Recovered(overtaken) = &commit.provenance {
+                overtaken.lock().push(reason);
+            }
+        }
+        // Readers saw those commits, and no longer do.
+        dataset.note_outside_write();
+        self.results.lock().overtaken.push(object.clone());
+    }
+}
+
+impl Progress for Batch<'_> {
+    fn staged(&self, number: usize, receipt: Receipt) {
+        let (object, commits) = (&self.changes[number].object, &self.commits[number]);
+        self.dataset.pending.note_staged(object, commits, receipt);
+    }
+
+    fn finished(&self, number: usize, outcome: Result<Outcome>) {
+        let (object, commits) = (&self.changes[number].object, &self.commits[number]);
+        let pending = &self.dataset.pending;
+        match outcome {
+            Ok(Outcome::Replaced(version)) => pending.note_published(object, commits, version),
+            Ok(Outcome::Overtaken) => self.hold_recovered(object),
+            Err(error) => {
+                pending.note_failure(object);
+                self.dataset.engine.report(&error);
+                self.results.lock().first_error.get_or_insert(error);
+            }
+        }
+        self.results.lock().is_finished[number] = true;
+        if let Some(announcement) = &self.announcement {
+            announcement.keep_alive();
+        }
+    }
+}
+
+/// Turns a panic into an error like any other, so that the writes stay pending and publishing goes on.
+pub(super) fn without_panic(dataset: &Dataset, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        Err(error!(
+            Io,
+            "{}: publishing failed because of a bug in slicefs; the writes stay in the journal",
+            dataset.metadata.current().array.address()
+        ))
+    })
+}
+
+/// Boxes that cover every voxel of `changes`, and not many more.
+fn written_boxes(current: &OpenArray, changes: &[Change]) -> Vec<Region> {
+    let mut all = Boxes::default();
+    for change in changes {
+        let mut in_object = Boxes::default();
+        for patch in &change.patches {
+            if let Some(part) = current.part_in_object(&patch.lattice, &change.object) {
+                in_object.add(part.bounds());
+            }
+        }
+        for region in in_object.into_few() {
+            all.add(region);
+        }
+    }
+    all.into_vec()
+}
+
+/// Makes the `out` records of the commits whose voxels are all stored.
+fn make_out_records(dataset: &Dataset, scope: Scope) -> Result<()> {
+    let commits = dataset.pending.unrecorded(scope);
+    if commits.is_empty() {
+        return Ok(());
+    }
+    // A record must not go into a dataset that has replaced the one with the voxels.
+    let is_same_dataset = without_panic(dataset, || dataset.latest_array().and(Ok(())));
+    let outcomes = fan_out(RECORDS_AT_ONCE, &commits, |commit| {
+        let outcome = is_same_dataset.clone().and_then(|()| {
+            without_panic(dataset, || {
+                commit.record().map_or(Ok(()), |record| record.make())
+            })
+        });
+        dataset.pending.note_recorded(commit, outcome.is_ok());
+        outcome.inspect_err(|error| dataset.engine.report(error))
+    });
+    outcomes.into_iter().collect()
+}

@@ -1,0 +1,488 @@
+//! Taking over the journals of daemons that are gone, without replaying over newer work.
+//!
+//! A commit is replayed only into the dataset that it was made for, and there only into objects
+//! that nobody else has changed since. Whatever fails a check is *held*: it stays in its journal
+//! until the user applies or discards it. Objects are checked here, and again at the moment that
+//! they are replaced, because other writers go on in between.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::commit::{Commit, Overtaken, Piece, Provenance};
+use super::compose::Composer;
+use super::rewrite::Change;
+use crate::error::{Error, IoContext, Kind, Result, error, fail};
+use crate::format::{Array, Continuity, Located, Node, Source};
+use crate::index::Position;
+use crate::storage::Location;
+use crate::volume::dataset::Dataset;
+use crate::volume::engine::REMOTE_REQUESTS;
+use crate::volume::journal::format::{Base, CommitEntry, CommitSet, DatasetEntry, Entry, Replaced};
+use crate::volume::journal::history::{History, ObjectHistory};
+use crate::volume::journal::{Journal, Payload};
+use crate::volume::metadata::{OpenArray, Origin};
+use crate::volume::{Engine, fan_out};
+
+/// What to do with commits that cannot be replayed safely.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Held {
+    Keep,
+    Apply,
+    Discard,
+}
+
+pub(crate) struct Recovered {
+    /// Commits that are pending again.
+    pub(crate) writes: usize,
+    /// Why each of the others stays in its journal, or was discarded.
+    pub(crate) held: Vec<Error>,
+    overtaken: Overtaken,
+}
+
+impl Recovered {
+    /// Why some of the pending commits have since been held after all, when they were published.
+    pub(crate) fn overtaken(&self) -> Vec<Error> {
+        self.overtaken.lock().clone()
+    }
+}
+
+/// A commit to make pending again, with the present state of the objects that wait for it.
+struct Replay {
+    dataset: Arc<Dataset>,
+    commit: Arc<Commit>,
+    pieces: Vec<(Position, Piece)>,
+    bases: HashMap<Position, Base>,
+}
+
+pub(super) struct Recovery<'a> {
+    engine: &'a Arc<Engine>,
+    policy: Held,
+    /// What is mounted. `None` makes every dataset this process's own.
+    own: Option<Location>,
+    /// By time, so that the commits of several journals are replayed in order.
+    replays: BTreeMap<u64, Replay>,
+    held: Vec<Error>,
+    overtaken: Overtaken,
+}
+
+/// One dataset of one journal, opened.
+struct Found {
+    dataset: Arc<Dataset>,
+    /// False if `--apply` writes into another dataset, of whose objects the log knows nothing.
+    is_same: bool,
+}
+
+impl<'a> Recovery<'a> {
+    pub(super) fn new(
+        engine: &'a Arc<Engine>,
+        policy: Held,
+        own: Option<Location>,
+    ) -> Self {
+        Self {
+            engine,
+            policy,
+            own,
+            replays: BTreeMap::new(),
+            held: Vec::new(),
+            overtaken: Overtaken::default(),
+        }
+    }
+
+    /// Makes what was adopted pending, and tells `added` each commit's dataset and time.
+    pub(super) fn finish(self, mut added: impl FnMut(&Arc<Dataset>, u64)) -> Recovered {
+        let mut writes = 0;
+        for (time, replay) in self.replays {
+            writes += usize::from(!replay.pieces.is_empty());
+            let Dataset {
+                pending, metadata, ..
+            } = &*replay.dataset;
+            let current = metadata.current();
+            pending.add_recovered(&current, &replay.commit, replay.pieces, &replay.bases);
+            added(&replay.dataset, time);
+        }
+        Recovered {
+            writes,
+            held: self.held,
+            overtaken: self.overtaken,
+        }
+    }
+
+    /// Takes over the journal in `directory`, unless it is in use.
+    pub(super) fn adopt(&mut self, directory: &Path) {
+        let (journal, log) = match Journal::adopt(directory, self.engine.journal_bytes.clone()) {
+            Ok(Some(adopted)) => adopted,
+            Ok(None) => return,
+            Err(error) => return self.held.push(error),
+        };
+        match log.damaged_line {
+            // The lost entry may have withdrawn or overwritten any of the others.
+            Some(line) if self.policy != Held::Apply => {
+                let reason = error!(
+                    Corrupt,
+                    "{}/log is damaged at line {line}, so none of it is replayed",
+                    journal.directory().display()
+                );
+                self.hold(&journal, reason);
+            }
+            _ => self.adopt_history(&journal, &History::of(log.entries)),
+        }
+        journal.unpin();
+    }
+
+    fn hold(&mut self, journal: &Journal, reason: Error) {
+        if self.policy != Held::Discard {
+            journal.pin();
+        }
+        self.held.push(reason);
+    }
+
+    fn adopt_history(&mut self, journal: &Arc<Journal>, history: &History) {
+        let mut payloads = HashMap::new();
+        let mut by_dataset = BTreeMap::<u64, Vec<_>>::new();
+        for entry in history.commits.values() {
+            let new_payload = || Payload::new(journal, entry.payload);
+            let payload = payloads.entry(entry.payload).or_insert_with(new_payload);
+            let commits = by_dataset.entry(entry.dataset).or_default();
+            commits.push((entry, payload.clone()));
+        }
+        for (number, commits) in by_dataset {
+            let found = match history.datasets.get(&number) {
+                Some(entry) => self.open(entry),
+                None => Err(error!(
+                    Corrupt,
+                    "{}/log no longer names its dataset",
+                    journal.directory().display()
+                )),
+            };
+            match found {
+                Ok(found) => {
+                    let objects = self.adopt_commits(&found.dataset, commits);
+                    self.check_objects(&found, number, history, objects);
+                }
+                Err(error) => {
+                    for (entry, payload) in commits {
+                        self.hold_commit(entry, &payload, error.clone());
+                    }
+                }
+            }
+        }
+    }
+
+    fn hold_commit(&mut self, entry: &CommitEntry, payload: &Payload, reason: Error) {
+        if self.policy == Held::Discard {
+            payload.journal().note(&Entry::Settled { time: entry.time });
+        } else {
+            payload.pin();
+        }
+        self.held.push(reason.within(&entry.file));
+    }
+
+    /// Finds the dataset that `entry` describes.
+    fn open(&self, entry: &DatasetEntry) -> Result<Found> {
+        let (origin, array) = find(entry)?;
+        array.sink()?;
+        let address = array.address();
+        let continuity = match &entry.identity {
+            Some(identity) => identity.compare(&*array)?,
+            None if array.description().fingerprint() == entry.fingerprint => Continuity::Same,
+            None => Continuity::Recreated,
+        };
+        let is_same = match continuity {
+            Continuity::Same => true,
+            // Growth moves chunks to other objects where a hash assigns them.
+            Continuity::Grown => array.description().object_grid().is_some(),
+            Continuity::Recreated | Continuity::Unknown => false,
+        };
+        let can_apply = self.policy == Held::Apply && array.description().dtype.name() == entry.dtype;
+        if !is_same && !can_apply {
+            if array.description().fingerprint() != entry.fingerprint {
+                fail!(
+                    Stale,
+                    "the shape, type or encoding of {address} changed after this write"
+                );
+            }
+            let verb = match continuity {
+                Continuity::Unknown => "may have been",
+                _ => "was",
+            };
+            fail!(Stale, "{address} {verb} made anew after this write");
+        }
+
+        let is_in_own = |location: &Location| match &self.own {
+            Some(own) => {
+                own.endpoint == location.endpoint
+                    && Path::new(&location.address).starts_with(&own.address)
+            }
+            None => true,
+        };
+        let is_own = is_in_own(&origin.source.location()?);
+        let dataset = self.engine.watched_dataset(origin, &array);
+        if is_own || is_in_own(dataset.metadata.identified().1.location()) {
+            dataset.make_own();
+        }
+        dataset.metadata.gather_first_evidence();
+        Ok(Found { dataset, is_same })
+    }
+
+    /// Checks the payloads of a dataset's commits, and sorts the good ones' pieces by object.
+    fn adopt_commits(
+        &mut self,
+        dataset: &Arc<Dataset>,
+        commits: Vec<(&CommitEntry, Arc<Payload>)>,
+    ) -> Vec<(Position, Vec<Piece>)> {
+        let current = dataset.metadata.current();
+        let mut objects = BTreeMap::<Position, Vec<Piece>>::new();
+        // A payload that cannot be read now may be next time. If later commits were published
+        // meanwhile, it would count as published with them, so they are held too.
+        let mut unreadable: Option<Error> = None;
+        for (entry, payload) in commits {
+            let checked = match &unreadable {
+                Some(error) => Err(error.clone()),
+                None => check_payload(&current, entry, &payload),
+            };
+            if let Err(error) = checked {
+                if matches!(error.kind(), Kind::Io | Kind::Denied) && self.policy != Held::Discard {
+                    unreadable = Some(error.clone());
+                }
+                self.hold_commit(entry, &payload, error);
+                continue;
+            }
+            let provenance = match self.policy {
+                Held::Apply => Provenance::Forced,
+                Held::Keep | Held::Discard => Provenance::Recovered(self.overtaken.clone()),
+            };
+            let commit = Commit::new(dataset, entry, payload.clone(), provenance, false);
+            if dataset.is_own() {
+                payload.try_charge(commit.bytes, u64::MAX);
+            }
+            for (object, piece) in commit.pieces(&current) {
+                objects.entry(object).or_default().push(piece);
+            }
+            let replay = Replay {
+                dataset: dataset.clone(),
+                commit,
+                pieces: Vec::new(),
+                bases: HashMap::new(),
+            };
+            self.replays.insert(entry.time, replay);
+        }
+        objects.into_iter().collect()
+    }
+
+    /// Gives each replay the pieces that may be published, and holds the commits that have others.
+    fn check_objects(
+        &mut self,
+        found: &Found,
+        number: u64,
+        history: &History,
+        objects: Vec<(Position, Vec<Piece>)>,
+    ) {
+        let current = found.dataset.metadata.current();
+        let checker = ObjectChecker {
+            composer: Composer {
+                engine: self.engine,
+                target: &current,
+            },
+            is_forced: self.policy == Held::Apply,
+        };
+        let threads = if current.array.is_remote() {
+            REMOTE_REQUESTS
+        } else {
+            self.engine.settings.threads
+        };
+        let unknown = ObjectHistory::default();
+        let verdicts = fan_out(threads, &objects, |(object, pieces)| {
+            let known = history.objects.get(&(number, object.clone()));
+            let known = known.filter(|_| found.is_same).unwrap_or(&unknown);
+            checker.check(object, pieces, known)
+        });
+
+        let mut conflicts = BTreeMap::<u64, (Error, usize)>::new();
+        for ((object, pieces), (published, base)) in objects.into_iter().zip(verdicts) {
+            // Once the object has been written again, the store can no longer show this.
+            if let Ok(Some(Base::Version(version))) = &base
+                && pieces.iter().any(|piece| published.contains(piece.commit.time))
+            {
+                let replaced = Replaced {
+                    dataset: number,
+                    object: object.clone(),
+                    commits: published.clone(),
+                };
+                let version = version.clone();
+                let journal = pieces[0].commit.journal();
+                journal.note(&Entry::Published { replaced, version });
+            }
+            for piece in pieces {
+                let time = piece.commit.time;
+                match (&base, self.replays.get_mut(&time)) {
+                    _ if published.contains(time) => {}
+                    (Ok(Some(base)), Some(replay)) => {
+                        replay.bases.insert(object.clone(), base.clone());
+                        replay.pieces.push((object.clone(), piece));
+                    }
+                    (Err(reason), _) => conflicts.entry(time).or_insert((reason.clone(), 0)).1 += 1,
+                    _ => {}
+                }
+            }
+        }
+        for (time, (reason, count)) in conflicts {
+            let commit = &self.replays[&time].commit;
+            let more = match count {
+                1 => String::new(),
+                _ => format!(" (and {} more)", count - 1),
+            };
+            self.held
+                .push(error!(Conflict, "{}: {reason}{more}", commit.file));
+            if self.policy == Held::Discard {
+                commit.cancel_record();
+            } else {
+                commit.hold();
+            }
+        }
+    }
+}
+
+/// Opens the dataset by the path that it was written through. If a link on that path has since been
+/// changed or removed, it is opened where it really lay.
+fn find(entry: &DatasetEntry) -> Result<(Origin, Arc<dyn Array>)> {
+    let open = |source: Result<Source>, path: &str| {
+        let (source, path) = (source?, path.to_owned());
+        match source.node(&path)? {
+            Some(Node::Array(array)) => Ok((Origin { source, path }, array)),
+            Some(Node::Broken(error)) => Err(error),
+            _ => fail!(NotFound, "{}/{path} is no longer a dataset", source.address()),
+        }
+    };
+    let Some(identity) = &entry.identity else {
+        return open(Source::open(&entry.source), &entry.path);
+    };
+    let source = Location {
+        address: entry.source.clone(),
+        endpoint: entry.endpoint.clone(),
+    };
+    let found = open(Source::open_location(&source), &entry.path);
+    let real = identity.location();
+    let is_right = match &found {
+        Ok((_, array)) => array.storage().location(array.directory())? == *real,
+        Err(error) => error.kind() != Kind::NotFound,
+    };
+    if is_right {
+        return found;
+    }
+    open(Source::open_location(real), "").or(found)
+}
+
+fn check_payload(current: &OpenArray, entry: &CommitEntry, payload: &Payload) -> Result<()> {
+    let shape = current.description().shape();
+    let record_fits = entry.out.as_ref().is_none_or(|(_, start, end)| {
+        start.len() == shape.len()
+            && end.len() == shape.len()
+            && (0..shape.len()).all(|axis| start[axis] < end[axis] && end[axis] <= shape[axis])
+    });
+    let mut selections = entry.written.iter().map(|written| &written.selection);
+    if !record_fits || !selections.all(|selection| selection.fits(shape)) {
+        fail!(Stale, "it no longer fits in {}", current.array.address());
+    }
+    let path = payload.path();
+    let present = match path.metadata() {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => 0,
+        metadata => metadata.at(path.display())?.len(),
+    };
+    for written in &entry.written {
+        let len = written.selection.count() * current.item_size() as u64;
+        if written.offset.saturating_add(len) > present {
+            fail!(
+                Corrupt,
+                "its voxels are missing from {}, as after a power loss; write it again",
+                path.display()
+            );
+        }
+        if payload.checksum(written.offset, len)? != written.crc32 {
+            fail!(
+                Corrupt,
+                "its voxels in {} are damaged; write it again",
+                path.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+struct ObjectChecker<'a> {
+    composer: Composer<'a>,
+    is_forced: bool,
+}
+
+impl ObjectChecker<'_> {
+    /// Which commits the object already has, and its present state if the others may be replayed
+    /// on it. The state is `None` where the log alone shows that it has them all.
+    fn check(
+        &self,
+        object: &Position,
+        pieces: &[Piece],
+        known: &ObjectHistory,
+    ) -> (CommitSet, Result<Option<Base>>) {
+        let mut waiting = pieces.to_vec();
+        waiting.retain(|piece| !known.published.contains(piece.commit.time));
+        if waiting.is_empty() {
+            return (known.published.clone(), Ok(None));
+        }
+        match self.look_at(object, &waiting, known) {
+            Ok((found, base)) => (known.published.union(&found), Ok(Some(base))),
+            Err(error) => (known.published.clone(), Err(error)),
+        }
+    }
+
+    /// Gives the commits that the object turns out to have, and its present state.
+    fn look_at(
+        &self,
+        object: &Position,
+        waiting: &[Piece],
+        known: &ObjectHistory,
+    ) -> Result<(CommitSet, Base)> {
+        let array = &self.composer.target.array;
+        let now = array.sink()?.locate(object)?;
+        let present = Base::from(now.version.clone());
+        let is_unchanged = match &known.base {
+            Some(Base::Unknown) => is_older(&**array, &now, waiting[0].commit.time)?,
+            base => base.as_ref() == Some(&present),
+        };
+        if is_unchanged {
+            return Ok((CommitSet::default(), present));
+        }
+        for (commits, receipt) in known.staged.iter().rev() {
+            if array.storage().holds(&now.key, receipt)? {
+                return Ok((commits.clone(), present));
+            }
+        }
+        // A power loss or a full disk can cost the log its entry for our own replacement.
+        let change = Change {
+            object: object.clone(),
+            patches: waiting.iter().map(|piece| piece.patch().clone()).collect(),
+            precondition: None,
+        };
+        if self.composer.is_stored(&change, &now).unwrap_or(false) {
+            let newest = &waiting[waiting.len() - 1];
+            return Ok((CommitSet::through(newest.commit.time), present));
+        }
+        if !self.is_forced {
+            fail!(
+                Conflict,
+                "someone else changed {} after this write",
+                array.storage().address(&now.key)
+            );
+        }
+        Ok((CommitSet::default(), present))
+    }
+}
+
+/// Whether an object is absent, or was last changed before the commit with this `time`.
+fn is_older(array: &dyn Array, object: &Located, time: u64) -> Result<bool> {
+    let committed = SystemTime::UNIX_EPOCH + Duration::from_nanos(time);
+    // Server clocks count in whole seconds, so only a clear margin is trusted.
+    let margin = Duration::from_secs(1);
+    let stat = array.storage().stat(&object.key)?;
+    Ok(stat.is_none_or(|stat| stat.modified + margin <= committed))
+}
