@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+/// What a call does. `Write` is any change that is not yet synced, to content or to names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Step {
     Read,
@@ -13,6 +14,7 @@ pub(crate) enum Step {
     SyncDirectory,
 }
 
+/// Makes `call`, which does that kind of step on that path.
 #[cfg(not(test))]
 pub(crate) fn step<T>(_: Step, _: &Path, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     call()

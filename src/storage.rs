@@ -1,4 +1,9 @@
 //! Bytes by key. Keys are `/`-separated and relative to a root; this layer knows nothing of arrays.
+//!
+//! An *object* is what is stored under one key. Every read gives the object's [`Version`], and every
+//! write is on condition of one, so a writer that loses a race finds out and can merge again. There
+//! are three kinds of [`Storage`]: `local` folders, `remote` buckets and web servers, and a `zip`
+//! file in either. `conformance` holds them to one suite.
 
 #[cfg(test)]
 mod conformance;
@@ -7,23 +12,29 @@ mod local;
 mod location;
 mod policy;
 mod remote;
+mod settings;
+#[cfg(test)]
+pub(crate) mod testing;
 mod zip;
 
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{Seek, Write};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, fail};
+use crate::error::{Error, IoContext, Kind, Result, error, fail};
 pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
 pub(crate) use policy::Policy;
-use remote::settings::Settings;
 pub(crate) use remote::transport::briefly;
+use settings::Settings;
 pub(crate) use zip::ZipStorage;
 
 /// One state of an object. Any replacement gives another.
@@ -166,12 +177,16 @@ pub(crate) trait Storage: Send + Sync {
         for entry in self.list(key)? {
             let key = join(key, &entry.name);
             if entry.is_directory {
-                self.delete_tree(&key)
+                self.delete_tree(&key)?;
             } else {
-                self.delete(&key)
-            }?;
+                self.delete(&key)?;
+            }
         }
-        self.stat(key)?.map_or(Ok(()), |_| self.delete(key))
+        // In a bucket, an object may have the same name as a folder.
+        if self.stat(key)?.is_some() {
+            self.delete(key)?;
+        }
+        Ok(())
     }
 
     /// Why nothing can be written here, if so.
@@ -180,7 +195,8 @@ pub(crate) trait Storage: Send + Sync {
     }
 
     /// Why this process cannot write objects under `directory`, if so. Beyond
-    /// [`Self::read_only_reason`], this looks at a local folder's permissions and locks.
+    /// [`Self::read_only_reason`], this tries a local folder's permissions and locks, with a scratch
+    /// file. So it is only for callers that mean to write.
     fn write_refusal(&self, _directory: &str) -> Option<String> {
         self.read_only_reason().map(str::to_owned)
     }
@@ -206,14 +222,13 @@ impl dyn Storage + '_ {
         expected: Option<&Version>,
         bytes: &[u8],
     ) -> Result<Version> {
-        use crate::error::IoContext;
-        let write = &mut |sink: &mut dyn ObjectWriter| sink.write_all(bytes).at(self.address(key));
+        let write = &mut |out: &mut dyn ObjectWriter| out.write_all(bytes).at(self.address(key));
         self.replace(
             key,
             Replacement {
                 expected,
                 write,
-                staged: &mut drop,
+                staged: &mut |_| {},
                 shared_sync: None,
             },
         )
@@ -221,10 +236,8 @@ impl dyn Storage + '_ {
 
     /// Writes a small object, whatever was there.
     pub(crate) fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        retry_conflicts(|| {
-            self.put_if(key, self.version(key)?.as_ref(), bytes)
-                .map(drop)
-        })
+        retry_conflicts(|| self.put_if(key, self.version(key)?.as_ref(), bytes))?;
+        Ok(())
     }
 }
 
@@ -234,14 +247,12 @@ pub(crate) fn retry_conflicts<T>(mut attempt: impl FnMut() -> Result<T>) -> Resu
     let mut lost = 0;
     loop {
         match attempt() {
-            Err(error) if error.kind() == crate::error::Kind::Conflict && lost < ATTEMPTS => {
-                lost += 1
-            }
+            Err(error) if error.kind() == Kind::Conflict && lost < ATTEMPTS => lost += 1,
             outcome => return outcome,
         }
         // An uneven pause keeps rivals from retrying in step.
-        let jitter = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), lost);
-        std::thread::sleep(std::time::Duration::from_micros(jitter % (500 * lost)));
+        let jitter = RandomState::new().hash_one(lost);
+        std::thread::sleep(Duration::from_micros(jitter % (500 * lost)));
     }
 }
 
@@ -251,6 +262,35 @@ pub(crate) fn join(directory: &str, name: &str) -> String {
         ("", key) | (key, "") => key.to_owned(),
         _ => format!("{directory}/{name}"),
     }
+}
+
+/// What the keys under `directory` start with.
+fn folder_prefix(directory: &str) -> String {
+    if directory.is_empty() {
+        String::new()
+    } else {
+        format!("{directory}/")
+    }
+}
+
+/// Whether `key` is `directory` or lies under it.
+pub(crate) fn is_within(key: &str, directory: &str) -> bool {
+    key == directory || key.starts_with(&folder_prefix(directory))
+}
+
+fn conflict(address: impl Display) -> Error {
+    error!(
+        Conflict,
+        "{address}: another writer keeps changing it; try again"
+    )
+}
+
+fn outside_source(address: impl Display) -> Error {
+    error!(
+        Denied,
+        "{address}: a link leads outside the source here, and is not followed for other users \
+         (--allow-other); mount a folder that holds both ends"
+    )
 }
 
 /// Refuses a key that could lead outside the root.
@@ -296,17 +336,35 @@ pub(crate) fn open(source: &str) -> Result<(Arc<dyn Storage>, String)> {
 }
 
 fn open_with(source: &str, settings: &Settings) -> Result<(Arc<dyn Storage>, String)> {
-    if let Some((scheme, rest)) = source.split_once("://")
-        && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())
-        && !scheme.eq_ignore_ascii_case("file")
-    {
-        return remote::open(scheme, rest, settings);
+    match Target::parse(source)? {
+        Target::Url { scheme, rest } => remote::open(scheme, rest, settings),
+        Target::Path(path) => Ok((
+            Arc::new(LocalStorage::whole(settings)),
+            local::key_of(&path)?,
+        )),
     }
-    let path = match url::Url::parse(source) {
-        Ok(url) if url.scheme() == "file" => url.to_file_path().map_err(|()| {
-            crate::error::error!(Invalid, "{source}: write a local URL as file:///path")
-        })?,
-        _ => source.into(),
-    };
-    Ok((Arc::new(LocalStorage::new("/")), local::key_of(&path)?))
+}
+
+/// What the user named.
+enum Target<'a> {
+    Path(PathBuf),
+    Url { scheme: &'a str, rest: &'a str },
+}
+
+impl<'a> Target<'a> {
+    fn parse(source: &'a str) -> Result<Self> {
+        if let Some((scheme, rest)) = source.split_once("://")
+            && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())
+            && !scheme.eq_ignore_ascii_case("file")
+        {
+            return Ok(Self::Url { scheme, rest });
+        }
+        match url::Url::parse(source) {
+            Ok(url) if url.scheme() == "file" => match url.to_file_path() {
+                Ok(path) => Ok(Self::Path(path)),
+                Err(()) => fail!(Invalid, "{source}: write a local URL as file:///path"),
+            },
+            _ => Ok(Self::Path(source.into())),
+        }
+    }
 }

@@ -1,10 +1,9 @@
 //! One suite for every storage. The S3 server and the faulty proxy are those of `tests/support`.
 
-use std::io::{BufRead, BufReader, SeekFrom};
-use std::process::{Child, Command, Stdio};
+use std::io::SeekFrom;
 
+use super::testing::Server;
 use super::*;
-use crate::error::{IoContext, Kind, error};
 
 const WHOLE: Part = Part::Whole { at_most: u64::MAX };
 const ODD_KEY: &str = "read/Zelle ä+%20 #1?&=~*[x].bin";
@@ -132,8 +131,8 @@ fn replaces(storage: &dyn Storage, key: &str) {
             .kind(),
         Kind::Conflict
     );
-    let write = &mut |sink: &mut dyn ObjectWriter| {
-        sink.write_all(b"half")
+    let write = &mut |out: &mut dyn ObjectWriter| {
+        out.write_all(b"half")
             .at(key)
             .and(Err(error!(Corrupt, "given up")))
     };
@@ -144,7 +143,7 @@ fn replaces(storage: &dyn Storage, key: &str) {
                 Replacement {
                     expected: Some(&second),
                     write,
-                    staged: &mut drop,
+                    staged: &mut |_| {},
                     shared_sync: None
                 }
             )
@@ -154,11 +153,11 @@ fn replaces(storage: &dyn Storage, key: &str) {
 
     // Larger than what is staged in memory, with a hole, and written out of order as shards are.
     const HOLE: usize = 9 << 20;
-    let write = &mut |sink: &mut dyn ObjectWriter| {
-        sink.seek(SeekFrom::Start(HOLE as u64))
-            .and(sink.write_all(b"end"))
+    let write = &mut |out: &mut dyn ObjectWriter| {
+        out.seek(SeekFrom::Start(HOLE as u64))
+            .and(out.write_all(b"end"))
             .at(key)?;
-        sink.rewind().and(sink.write_all(b"start")).at(key)
+        out.rewind().and(out.write_all(b"start")).at(key)
     };
     let mut receipts = Vec::new();
     let staged = &mut |receipt| {
@@ -213,7 +212,9 @@ fn racing_writers_lose_nothing(storage: &dyn Storage) {
     std::thread::scope(|scope| {
         for writer in 0..6 {
             scope.spawn(move || {
-                (0..5).for_each(|turn| drop(retry_conflicts(|| append(writer * 5 + turn)).unwrap()))
+                for turn in 0..5 {
+                    retry_conflicts(|| append(writer * 5 + turn)).unwrap();
+                }
             });
         }
     });
@@ -235,69 +236,18 @@ fn conforms(storage: &dyn Storage) {
     racing_writers_lose_nothing(storage);
 }
 
-/// A script that prints its port and serves until its standard input closes.
-struct Server {
-    process: Child,
-    port: String,
-}
-
 impl Server {
-    fn start(script: &str, arguments: &[&str]) -> Self {
-        let mut command = Command::new("python3");
-        command
-            .arg(format!(
-                "{}/tests/support/{script}",
-                env!("CARGO_MANIFEST_DIR")
-            ))
-            .args(arguments);
-        let mut process = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let port = BufReader::new(process.stdout.take().unwrap())
-            .lines()
-            .next();
-        Self {
-            process,
-            port: port
-                .expect("no server; has contrib/install-s3-server been run?")
-                .unwrap(),
-        }
-    }
-
     fn with_faults(&self, faults: &[&str]) -> Self {
         Self::start("proxy.py", &[&[&self.port, "--faults"], faults].concat())
     }
 
     fn open(&self, scheme: &str, rest: &str) -> (Arc<dyn Storage>, String) {
-        let variables = [
-            (
-                "AWS_ENDPOINT_URL",
-                &*format!("http://127.0.0.1:{}", self.port),
-            ),
-            ("AWS_ALLOW_HTTP", "true"),
-            ("AWS_ACCESS_KEY_ID", "test-key-id"),
-            ("AWS_SECRET_ACCESS_KEY", "test-secret-key"),
-        ]
-        .map(|(name, value)| (name.to_owned(), value.to_owned()));
-        remote::open(scheme, rest, &Settings::new(variables)).unwrap()
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // Waiting closes its standard input.
-        let _ = self.process.wait();
+        remote::open(scheme, rest, &Settings::new(self.variables())).unwrap()
     }
 }
 
 fn with_s3(test: impl FnOnce(&Server)) {
-    let directory = tempfile::tempdir().unwrap();
-    test(&Server::start(
-        "s3_server.py",
-        &[directory.path().to_str().unwrap()],
-    ));
+    test(&Server::start("s3_server.py", &[]));
 }
 
 #[test]
@@ -342,9 +292,9 @@ fn s3_listing_of_several_pages() {
         std::thread::scope(|scope| {
             for share in names.chunks(16) {
                 scope.spawn(move || {
-                    share.iter().for_each(|name| {
-                        drop(storage.put_if(&join("many", name), None, b"").unwrap())
-                    })
+                    for name in share {
+                        storage.put_if(&join("many", name), None, b"").unwrap();
+                    }
                 });
             }
         });

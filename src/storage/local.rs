@@ -1,54 +1,48 @@
 //! A directory on a local or network file system.
 //!
-//! Replacing `key` follows tensorstore's protocol, so the two can write one store together:
+//! An object is never changed in place. To replace it:
 //!
-//! 1. Open or create `key.__lock` and take an open-file-description lock on it (`flock` is local to
-//!    one node on some clusters).
-//! 2. If that name no longer leads to the locked file, its last holder renamed it: start again.
-//! 3. Compare the version of `key`.
-//! 4. Write the new content into the lock file, sync it, and rename it to `key`.
-//! 5. Sync the directory, and the first time also those above it. Neighbours may share this step.
+//! 1. Take its lock, which is an empty file beside it (see `lock`).
+//! 2. Compare the object's version.
+//! 3. Write the new content into the lock file, sync it, and rename it over the object.
+//! 4. Sync the directory, and the first time also those above it. Neighbours may share this step.
 //!
-//! A crash leaves at worst an unlocked `key.__lock`, which the next writer reuses, or removes if
-//! it may not write to it.
+//! A crash leaves at worst a lock file, which the next writer removes.
 
-use std::collections::{BTreeSet, HashSet};
+mod boundary;
+mod folders;
+mod lock;
+mod owners;
+
 use std::fs::{self, File, Metadata, OpenOptions};
-use std::io::{self, BufWriter, ErrorKind, Seek, SeekFrom, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
-use parking_lot::Mutex;
+use rustix::io::Errno;
 
+use super::settings::Settings;
 use super::{
     Access, Creation, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
-    check_key,
+    check_key, conflict, linked_key,
 };
-use crate::disk::{Step, step, sync_directory, sync_file};
+use crate::disk::{Step, step, sync_file};
 use crate::error::{Error, IoContext, Result, error, fail};
-
-const LOCK_SUFFIX: &str = ".__lock";
-const LOCK_PATIENCE: Duration = Duration::from_secs(120);
+use boundary::Boundary;
+use folders::DurableFolders;
+pub(crate) use folders::SharedSync;
+use lock::Lock;
 
 pub(crate) struct LocalStorage {
     root: PathBuf,
-    /// Directories whose own names, and those of all above them, are known to be on the disk.
-    durable: Mutex<HashSet<PathBuf>>,
-}
-
-/// Directories that replacements have left to be synced, each once for all of them.
-#[derive(Default)]
-pub(crate) struct SharedSync(Mutex<BTreeSet<PathBuf>>);
-
-impl SharedSync {
-    pub(crate) fn finish(self) -> Result<()> {
-        self.0
-            .into_inner()
-            .iter()
-            .try_for_each(|directory| sync_directory(directory).at(directory.display()))
-    }
+    durable: DurableFolders,
+    boundary: Option<Boundary>,
+    /// New files and folders get the owner, group and mode of the folder they are made in.
+    inherit_owner: bool,
+    /// The user vouches that nothing else writes here.
+    is_single_writer: bool,
 }
 
 impl LocalStorage {
@@ -56,110 +50,72 @@ impl LocalStorage {
     pub(crate) fn new(root: impl Into<PathBuf>) -> Self {
         Self {
             root: root.into(),
-            durable: Mutex::default(),
+            durable: DurableFolders::default(),
+            boundary: None,
+            inherit_owner: false,
+            is_single_writer: false,
         }
     }
 
-    /// Whoever made a directory above `path`, be it another thread, host or crashed run, may not
-    /// have synced its name, and a power loss would then take everything in it.
-    fn sync_name(&self, path: &Path, shared: Option<&SharedSync>) -> io::Result<()> {
-        const REMEMBERED: usize = 1 << 16;
-        match shared {
-            Some(shared) => shared.0.lock().extend(path.parent().map(Path::to_owned)),
-            None => sync_parent(path)?,
+    /// Everything under `/`.
+    pub(super) fn whole(settings: &Settings) -> Self {
+        let inherit_owner = settings.policy.inherit_owner;
+        let source = settings.policy.confined_to.as_deref();
+        Self {
+            boundary: source.map(|source| Boundary::new(Path::new(source), inherit_owner)),
+            inherit_owner,
+            is_single_writer: settings.is_single_writer(),
+            ..Self::new("/")
         }
-        let unknown = path
-            .ancestors()
-            .skip(1)
-            .take_while(|directory| !self.durable.lock().contains(*directory));
-        let unknown: Vec<_> = unknown.collect();
-        for (directory, parent) in unknown
-            .iter()
-            .filter_map(|directory| Some((directory, directory.parent()?)))
-        {
-            if directory.metadata()?.dev() != parent.metadata()?.dev() {
-                break;
-            }
-            match sync_directory(parent) {
-                // A folder that can only be passed through is above the store.
-                Err(cause) if cause.kind() == ErrorKind::PermissionDenied => break,
-                synced => synced?,
-            }
+    }
+
+    fn unchecked_path(&self, key: &str) -> PathBuf {
+        if key.is_empty() {
+            self.root.clone()
+        } else {
+            self.root.join(key)
         }
-        let mut durable = self.durable.lock();
-        if durable.len() > REMEMBERED {
-            durable.clear();
-        }
-        durable.extend(unknown.into_iter().map(Path::to_owned));
-        Ok(())
     }
 
     fn path(&self, key: &str) -> Result<PathBuf> {
         check_key(key)?;
-        Ok(if key.is_empty() {
-            self.root.clone()
-        } else {
-            self.root.join(key)
-        })
-    }
-}
-
-/// Turns "not found" into `None`. A link whose target is gone is data that cannot be read.
-fn found<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Ok(value) => Ok(Some(value)),
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            match path
-                .ancestors()
-                .find_map(|place| Some((place, place.symlink_metadata().ok()?)))
-            {
-                Some((link, metadata)) if metadata.is_symlink() && !link.exists() => {
-                    fail!(
-                        Io,
-                        "{}: this link leads nowhere; restore its target",
-                        link.display()
-                    )
-                }
-                _ => Ok(None),
-            }
+        let path = self.unchecked_path(key);
+        if let Some(boundary) = &self.boundary {
+            boundary.check(&path)?;
         }
-        Err(cause) if cause.kind() == ErrorKind::NotADirectory => Ok(None),
-        Err(cause) => Err(Error::io(path.display(), cause)),
+        Ok(path)
     }
-}
 
-fn misplaced(path: &Path, expected: &str) -> Error {
-    error!(
-        Corrupt,
-        "{}: a {expected} was expected here; move this out of the store",
-        path.display()
-    )
-}
+    fn check_opened(&self, path: &Path, file: &File) -> Result<()> {
+        match &self.boundary {
+            Some(boundary) => boundary.check_opened(path, file),
+            None => Ok(()),
+        }
+    }
 
-fn stat_of(metadata: &Metadata) -> Stat {
-    // The change time is left out because the rename that publishes a file alters it.
-    let version = format!(
-        "{:x}-{:x}-{:x}.{:x}",
-        metadata.ino(),
-        metadata.len(),
-        metadata.mtime(),
-        metadata.mtime_nsec()
-    );
-    let modified = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-    Stat {
-        version: Version(version.into()),
-        len: metadata.len(),
-        modified,
+    fn lock(&self, path: &Path) -> Result<Lock> {
+        // More than once, since the folders may be deleted again before they are used.
+        for _ in 0..8 {
+            if let Some(lock) = Lock::take(path, self.is_single_writer)? {
+                self.check_opened(&lock.path, &lock.file)?;
+                return Ok(lock);
+            }
+            if let Some(link) = broken_link_in(path) {
+                return Err(leads_nowhere(link));
+            }
+            found(path, folders::create_parents(path, self.inherit_owner))?;
+        }
+        fail!(
+            Io,
+            "{}: its folder cannot be made; check the path",
+            path.display()
+        )
     }
 }
 
 impl Storage for LocalStorage {
     fn address(&self, key: &str) -> String {
-        if key.is_empty() {
-            self.root.display().to_string()
-        } else {
-            self.root.join(key).display().to_string()
-        }
+        self.unchecked_path(key).display().to_string()
     }
 
     fn location(&self, key: &str) -> Result<Location> {
@@ -188,113 +144,78 @@ impl Storage for LocalStorage {
         for place in path.ancestors() {
             // A key inside a container file has the access of that file.
             if let Some(metadata) = found(place, place.metadata())? {
-                chain.push(Access {
-                    uid: metadata.uid(),
-                    gid: metadata.gid(),
-                    mode: metadata.mode() & 0o7777,
-                });
+                chain.push(Access::effective(place, &metadata));
             }
         }
         Ok(chain)
     }
 
     fn follow_link(&self, from: &str, target: &str) -> Result<String> {
-        super::linked_key(from, target, true).map_err(|error| error.within(self.address(from)))
+        let key =
+            linked_key(from, target, true).map_err(|error| error.within(self.address(from)))?;
+        if let Some(boundary) = &self.boundary {
+            boundary.check_target(&self.unchecked_path(&key))?;
+        }
+        Ok(key)
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
         let path = self.path(key)?;
-        // Without O_NONBLOCK, opening a FIFO would wait for a writer for ever.
-        let opened = step(Step::Read, &path, || {
-            OpenOptions::new()
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open(&path)
-        });
-        let Some(mut file) = found(&path, opened)? else {
+        let Some(file) = found(&path, step(Step::Read, &path, || open_to_read(&path)))? else {
             return Ok(None);
         };
+        self.check_opened(&path, &file)?;
         let metadata = file.metadata().at(path.display())?;
         if !metadata.is_file() {
             return Err(misplaced(&path, "file"));
         }
-        let len = metadata.len();
-        let range = match part {
-            Part::Whole { at_most } if len > at_most => {
-                fail!(
-                    Corrupt,
-                    "{}: its {len} bytes are over the limit of {at_most} for such a file",
-                    path.display()
-                )
-            }
-            Part::Whole { .. } => 0..len,
-            Part::Range(range) => range.start.min(len)..range.end.min(len),
-            Part::Tail(count) => len.saturating_sub(count)..len,
-        };
-        if range.start > 0 {
-            file.seek(SeekFrom::Start(range.start)).at(path.display())?;
-        }
-        let count = range.end.saturating_sub(range.start);
-        let mut bytes = Vec::with_capacity(count as usize);
-        while bytes.len() < count as usize {
-            let missing = count as usize - bytes.len();
-            if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))
-                .at(path.display())?
-                == 0
-            {
-                fail!(
-                    Conflict,
-                    "{}: it became {missing} bytes shorter while it was read",
-                    path.display()
-                );
-            }
-        }
-        bytes.truncate(count as usize);
+        let bytes = part
+            .within(metadata.len())
+            .and_then(|range| read_range(&file, range));
         Ok(Some(Fetched {
-            bytes: bytes.into(),
+            bytes: bytes.map_err(|error| error.within(path.display()))?.into(),
             stat: stat_of(&metadata),
         }))
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
         let path = self.path(key)?;
-        Ok(found(&path, step(Step::Read, &path, || path.metadata()))?
-            .filter(|metadata| !metadata.is_dir())
-            .as_ref()
-            .map(stat_of))
+        match found(&path, step(Step::Read, &path, || path.metadata()))? {
+            Some(metadata) if !metadata.is_dir() => Ok(Some(stat_of(&metadata))),
+            _ => Ok(None),
+        }
     }
 
     fn version(&self, key: &str) -> Result<Option<Version>> {
         let path = self.path(key)?;
         match step(Step::Read, &path, || path.metadata()) {
             Ok(metadata) if !metadata.is_file() => Err(misplaced(&path, "file")),
-            Err(cause) if cause.kind() == ErrorKind::NotADirectory => Err(misplaced(
-                path.ancestors()
-                    .find(|place| place.exists())
-                    .unwrap_or(&path),
-                "folder",
-            )),
-            outcome => Ok(found(&path, outcome)?.map(|metadata| stat_of(&metadata).version)),
+            Err(cause) if cause.kind() == ErrorKind::NotADirectory => {
+                Err(misplaced(nearest_existing(&path), "folder"))
+            }
+            outcome => Ok(found(&path, outcome)?.as_ref().map(version_of)),
         }
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {
         let path = self.path(directory)?;
+        let Some(listing) = found(&path, fs::read_dir(&path))? else {
+            return Ok(Vec::new());
+        };
         let mut entries = Vec::new();
-        for entry in found(&path, fs::read_dir(&path))?.into_iter().flatten() {
+        for entry in listing {
             let entry = entry.at(path.display())?;
-            let kind = entry.file_type().at(path.display())?;
-            match entry.file_name().into_string() {
-                Ok(name) if name.ends_with(LOCK_SUFFIX) => {}
-                Ok(name) => {
-                    let is_directory =
-                        kind.is_dir() || (kind.is_symlink() && entry.path().is_dir());
-                    entries.push(Entry { name, is_directory });
-                }
-                Err(_) => log::warn!(
+            let Ok(name) = entry.file_name().into_string() else {
+                log::warn!(
                     "{:?} is passed over because its name is not UTF-8; rename it",
                     entry.path()
-                ),
+                );
+                continue;
+            };
+            if !name.ends_with(lock::SUFFIX) {
+                let kind = entry.file_type().at(path.display())?;
+                let is_directory = kind.is_dir() || (kind.is_symlink() && entry.path().is_dir());
+                entries.push(Entry { name, is_directory });
             }
         }
         entries.sort_by(|a, b| a.name.cmp(&b.name));
@@ -308,36 +229,38 @@ impl Storage for LocalStorage {
 
     fn replace(&self, key: &str, replacement: Replacement) -> Result<Version> {
         let path = self.path(key)?;
-        let lock = Lock::take(&path)?;
-        let old = found(&path, path.metadata())?;
-        if old.as_ref().map(|old| stat_of(old).version).as_ref() != replacement.expected {
-            fail!(
-                Conflict,
-                "{}: another writer keeps changing it; try again",
-                path.display()
-            );
+        let lock = self.lock(&path)?;
+        let old = found(&path, current_metadata(&path))?;
+        if old.as_ref().map(version_of).as_ref() != replacement.expected {
+            return Err(conflict(path.display()));
         }
-        old.iter().for_each(|old| inherit_access(&lock.file, old));
-        let mut sink = BufWriter::new(&lock.file);
-        (replacement.write)(&mut sink)?;
-        step(Step::Write, &lock.path, || sink.flush()).at(path.display())?;
-        drop(sink);
-        let version = seal(&lock).at(path.display())?;
+        // Before it has any content, so that nobody reads what the old mode forbade.
+        if let Some(old) = &old {
+            Access::of(old).give_to(&lock.file);
+        } else if self.inherit_owner {
+            let folder = folders::inherited_access(&path).at(path.display())?;
+            folder.for_new_file().give_to(&lock.file);
+        }
+        {
+            let mut writer = BufWriter::new(&lock.file);
+            (replacement.write)(&mut writer)?;
+            step(Step::Write, &lock.path, || writer.flush()).at(path.display())?;
+        }
+        let version = make_durable(&lock).at(path.display())?;
         (replacement.staged)(Receipt(version.0.to_string()));
-        lock.rename_to(&path).at(path.display())?;
-        self.sync_name(&path, replacement.shared_sync)
-            .at(path.display())?;
+        lock.rename_to(&path)?;
+        let synced = self.durable.sync_name(&path, replacement.shared_sync);
+        synced.at(path.display())?;
         Ok(version)
     }
 
     fn holds(&self, key: &str, receipt: &Receipt) -> Result<bool> {
-        let holds = self
-            .stat(key)?
-            .is_some_and(|stat| *stat.version.0 == receipt.0);
+        let stat = self.stat(key)?;
+        let holds = stat.is_some_and(|stat| *stat.version.0 == receipt.0);
         if holds {
             // Its writer may have died before the last step.
-            self.sync_name(&self.path(key)?, None)
-                .at(self.address(key))?;
+            let path = self.path(key)?;
+            self.durable.sync_name(&path, None).at(path.display())?;
         }
         Ok(holds)
     }
@@ -345,222 +268,178 @@ impl Storage for LocalStorage {
     fn delete(&self, key: &str) -> Result<()> {
         let path = self.path(key)?;
         if found(&path, step(Step::Write, &path, || fs::remove_file(&path)))?.is_some() {
-            sync_parent(&path).at(path.display())?;
+            folders::sync_parent(&path).at(path.display())?;
         }
         Ok(())
     }
 
     fn delete_tree(&self, key: &str) -> Result<()> {
         let path = self.path(key)?;
-        if !path
+        let is_folder = path
             .symlink_metadata()
-            .is_ok_and(|metadata| metadata.is_dir())
-        {
+            .is_ok_and(|metadata| metadata.is_dir());
+        if !is_folder {
             return self.delete(key);
         }
-        found(
-            &path,
-            fs::remove_dir_all(&path).and_then(|()| sync_parent(&path)),
-        )
-        .map(drop)
-    }
-}
-
-/// Gives a staged file the owner and mode of the one it replaces, before it has any content.
-fn inherit_access(file: &File, old: &Metadata) {
-    // Only root may give a file away, and only a member may give it to a group. Some file
-    // systems have neither owners nor modes. None of that is a reason to lose the voxels.
-    let owned = fchown(file, Some(old.uid()), Some(old.gid()))
-        .or_else(|_| fchown(file, None, Some(old.gid())));
-    if let Err(cause) = owned.and(file.set_permissions(old.permissions())) {
-        log::warn!("a replaced file could not keep its group or mode: {cause}");
-    }
-}
-
-/// Makes a staged file durable, and gives the version that it will have.
-fn seal(Lock { file, path, .. }: &Lock) -> io::Result<Version> {
-    // The kernel's clock ticks in milliseconds and inode numbers are reused at once, so two quick
-    // replacements could otherwise share a version. Only a file's owner may set the time.
-    let _ = file.set_modified(SystemTime::now());
-    sync_file(file, path)?;
-    Ok(stat_of(&file.metadata()?).version)
-}
-
-fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), sync_directory)
-}
-
-fn create_parents(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path
-        .ancestors()
-        .skip(1)
-        .take_while(|directory| !directory.exists())
-        .collect();
-    for directory in missing.into_iter().rev() {
-        match step(Step::Write, directory, || fs::create_dir(directory)) {
-            Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
-            _ => sync_parent(directory)?,
+        if found(&path, fs::remove_dir_all(&path))?.is_some() {
+            folders::sync_parent(&path).at(path.display())?;
         }
-    }
-    Ok(())
-}
-
-/// The locked, empty file `key.__lock`. Dropping it unrenamed removes it.
-struct Lock {
-    file: File,
-    path: PathBuf,
-    is_renamed: bool,
-}
-
-impl Lock {
-    fn take(target: &Path) -> Result<Self> {
-        let mut path = target.as_os_str().to_owned();
-        path.push(LOCK_SUFFIX);
-        let path = PathBuf::from(path);
-        let started = Instant::now();
-        while started.elapsed() < LOCK_PATIENCE {
-            match Self::try_take(&path).at(target.display())? {
-                Some(file) => {
-                    return Ok(Self {
-                        file,
-                        path,
-                        is_renamed: false,
-                    });
-                }
-                None => std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(50))),
-            }
-        }
-        Err(error!(
-            Busy,
-            "{}: another writer has held this lock for minutes; end that program",
-            path.display()
-        ))
-    }
-
-    fn try_take(path: &Path) -> io::Result<Option<File>> {
-        let create = || OpenOptions::new().write(true).create_new(true).open(path);
-        let file = match step(Step::Write, path, create) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                return create_parents(path).map(|()| None);
-            }
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-                match Self::open_existing(path) {
-                    Ok(Some(file)) => file,
-                    Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                        return Err(io::Error::new(
-                            cause.kind(),
-                            format!("{} is in the way: {cause}", path.display()),
-                        ));
-                    }
-                    _ => return Ok(None),
-                }
-            }
-            created => created?,
-        };
-        if !try_lock(&file, libc::F_WRLCK)? || !leads_to(path, &file)? {
-            return Ok(None);
-        }
-        if file.metadata()?.len() > 0 {
-            file.set_len(0)?;
-        }
-        Ok(Some(file))
-    }
-
-    /// One that cannot be written, being read-only or a colleague's, is removed if nobody holds it.
-    fn open_existing(path: &Path) -> io::Result<Option<File>> {
-        let open = |options: &mut OpenOptions| {
-            options
-                .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-                .open(path)
-        };
-        let file = match open(OpenOptions::new().write(true)) {
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-                open(OpenOptions::new().read(true))?
-            }
-            opened => return opened.map(Some),
-        };
-        // The shared lock keeps writers away, and `flock` others who would remove it.
-        if try_lock(&file, libc::F_RDLCK)? {
-            match file.try_lock() {
-                Ok(()) if leads_to(path, &file)? => fs::remove_file(path)?,
-                Err(fs::TryLockError::Error(cause)) => return Err(cause),
-                _ => {}
-            }
-        }
-        Ok(None)
-    }
-
-    fn rename_to(mut self, target: &Path) -> io::Result<()> {
-        step(Step::Write, target, || fs::rename(&self.path, target))?;
-        self.is_renamed = true;
         Ok(())
     }
-}
 
-impl Drop for Lock {
-    fn drop(&mut self) {
-        if !self.is_renamed {
-            // A leftover is harmless: listings hide it and the next writer reuses it.
-            let _ = step(Step::Write, &self.path, || fs::remove_file(&self.path));
+    fn write_refusal(&self, directory: &str) -> Option<String> {
+        let path = self.path(directory).ok()?;
+        // Only trying tells what a file server makes of our user.
+        match lock::are_supported_in(nearest_existing(&path)) {
+            Ok(false) if !self.is_single_writer => Some(lock::NO_LOCKS.to_owned()),
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Some(
+                "the user who mounted it has no permission to write there; check its owner and mode"
+                    .to_owned(),
+            ),
+            Err(cause) if cause.kind() == ErrorKind::ReadOnlyFilesystem => {
+                Some("its file system is mounted read-only".to_owned())
+            }
+            // Other trouble, such as a full disk, may pass before anything is published.
+            _ => None,
         }
     }
 }
 
-fn leads_to(path: &Path, file: &File) -> io::Result<bool> {
-    let inode = file.metadata()?.ino();
-    Ok(path
-        .symlink_metadata()
-        .is_ok_and(|named| named.ino() == inode))
+/// Turns "not found" into `None`. A link whose target is gone is data that cannot be read.
+fn found<T>(path: &Path, outcome: io::Result<T>) -> Result<Option<T>> {
+    let cause = match outcome {
+        Ok(value) => return Ok(Some(value)),
+        Err(cause) => cause,
+    };
+    match cause.kind() {
+        ErrorKind::NotADirectory => Ok(None),
+        ErrorKind::NotFound => match broken_link_in(path) {
+            Some(link) => Err(leads_nowhere(link)),
+            None => Ok(None),
+        },
+        _ => Err(Error::io(path.display(), cause)),
+    }
 }
 
-fn try_lock(file: &File, kind: libc::c_int) -> io::Result<bool> {
-    let whole_file = libc::flock {
-        l_type: kind as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: 0,
-        l_len: 0,
-        l_pid: 0,
-    };
-    // SAFETY: the descriptor is open, and the kernel only reads `whole_file` during the call.
-    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &whole_file) } == 0 {
-        return Ok(true);
+fn broken_link_in(path: &Path) -> Option<&Path> {
+    for place in path.ancestors() {
+        if let Ok(metadata) = place.symlink_metadata() {
+            return (metadata.is_symlink() && !place.exists()).then_some(place);
+        }
     }
-    let cause = io::Error::last_os_error();
-    if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
-        Ok(false)
-    } else {
-        Err(cause)
+    None
+}
+
+fn leads_nowhere(link: &Path) -> Error {
+    error!(
+        Io,
+        "{}: this link leads nowhere; restore its target",
+        link.display()
+    )
+}
+
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors()
+        .find(|place| place.exists())
+        .unwrap_or(path)
+}
+
+fn misplaced(path: &Path, expected: &str) -> Error {
+    error!(
+        Corrupt,
+        "{}: a {expected} was expected here; move this out of the store",
+        path.display()
+    )
+}
+
+fn version_of(metadata: &Metadata) -> Version {
+    // The change time is left out because the rename that publishes a file alters it.
+    let text = format!(
+        "{:x}-{:x}-{:x}.{:x}",
+        metadata.ino(),
+        metadata.len(),
+        metadata.mtime(),
+        metadata.mtime_nsec()
+    );
+    Version(text.into())
+}
+
+fn stat_of(metadata: &Metadata) -> Stat {
+    Stat {
+        version: version_of(metadata),
+        len: metadata.len(),
+        modified: metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH),
     }
+}
+
+fn open_to_read(path: &Path) -> io::Result<File> {
+    // Without O_NONBLOCK, opening a FIFO would wait for a writer for ever.
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+}
+
+/// NFS answers `stat` from a cache for up to a minute, but asks the server when a file is opened.
+fn current_metadata(path: &Path) -> io::Result<Metadata> {
+    match open_to_read(path) {
+        Ok(file) => file.metadata(),
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => path.metadata(),
+        Err(cause) => Err(cause),
+    }
+}
+
+fn read_range(file: &File, range: Range<u64>) -> Result<Vec<u8>> {
+    let count = (range.end - range.start) as usize;
+    let mut bytes = Vec::with_capacity(count);
+    while bytes.len() < count {
+        let at = range.start + bytes.len() as u64;
+        match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), at) {
+            // On NFS, a file that another host replaces is gone even for those who have it open.
+            Ok(0) | Err(Errno::STALE) => fail!(Conflict, "it changed while it was read"),
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(cause) => return Err(Error::io("reading it", cause.into())),
+        }
+    }
+    bytes.truncate(count);
+    Ok(bytes)
+}
+
+/// Syncs a filled lock file, and gives the version that it will have as the object.
+fn make_durable(lock: &Lock) -> io::Result<Version> {
+    // The kernel's clock ticks in milliseconds and inode numbers are reused at once, so two quick
+    // replacements could otherwise share a version. Only a file's owner may set the time.
+    let _ = lock.file.set_modified(SystemTime::now());
+    sync_file(&lock.file, &lock.path)?;
+    Ok(version_of(&lock.file.metadata()?))
 }
 
 /// The key of `path` under `/`, with links resolved as far as the path exists.
 pub(super) fn key_of(path: &Path) -> Result<String> {
     let absolute = std::path::absolute(path).at(format_args!("'{}'", path.display()))?;
-    let resolved = absolute
-        .ancestors()
-        .find_map(|existing| {
-            Some(
-                existing
-                    .canonicalize()
-                    .ok()?
-                    .join(absolute.strip_prefix(existing).ok()?),
-            )
-        })
-        .unwrap_or(absolute);
-    let text = resolved.to_str().ok_or_else(|| {
-        error!(
+    let mut resolved = absolute.clone();
+    for existing in absolute.ancestors() {
+        if let (Ok(real), Ok(rest)) = (existing.canonicalize(), absolute.strip_prefix(existing)) {
+            resolved = real.join(rest);
+            break;
+        }
+    }
+    match resolved.to_str() {
+        Some(text) => Ok(text.trim_matches('/').to_owned()),
+        None => fail!(
             Invalid,
             "{}: this path is not UTF-8; rename it",
             path.display()
-        )
-    })?;
-    Ok(text.trim_matches('/').to_owned())
+        ),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::{PermissionsExt, symlink};
     use std::sync::Arc;
+
+    use parking_lot::Mutex;
 
     use super::*;
     use crate::disk::watch::{Watcher, watch};
@@ -585,36 +464,43 @@ mod tests {
     }
 
     #[test]
-    fn a_lock_file_that_cannot_be_written_is_removed_once_nobody_holds_it() {
+    fn new_objects_can_take_the_access_of_their_folder() {
         let root = tempfile::tempdir().unwrap();
-        let path = root.path().join("0.__lock");
-        let holder = Lock::try_take(&path).unwrap().unwrap();
-        holder
-            .set_permissions(PermissionsExt::from_mode(0o444))
-            .unwrap();
-        fs::set_permissions(root.path(), PermissionsExt::from_mode(0o777)).unwrap();
-        let colleague = move || {
-            // SAFETY: it takes no pointer. It holds this thread of root's to file modes, and fails for other users.
-            unsafe { libc::setfsuid(65534) };
-            assert!(Lock::try_take(&path).unwrap().is_none() && path.exists());
-            drop(holder);
-            (&LocalStorage::new(root.path()) as &dyn Storage)
-                .put("0", b"new")
-                .unwrap();
-            assert!(!path.exists());
-            root
+        // This fails for any user but root, and then only the modes show anything.
+        let _ = std::os::unix::fs::chown(root.path(), Some(1234), Some(5678));
+        fs::set_permissions(root.path(), PermissionsExt::from_mode(0o770)).unwrap();
+        let storage: &dyn Storage = &LocalStorage {
+            inherit_owner: true,
+            ..LocalStorage::new(root.path())
         };
-        assert_eq!(
-            fs::read(
-                std::thread::spawn(colleague)
-                    .join()
-                    .unwrap()
-                    .path()
-                    .join("0")
-            )
-            .unwrap(),
-            b"new"
-        );
+        storage.put("c/0/0", b"voxels").unwrap();
+        let chain = storage.access("c/0/0").unwrap();
+        let folder = Access::of(&root.path().metadata().unwrap());
+        let file = Access {
+            mode: 0o660,
+            ..folder
+        };
+        assert_eq!(chain[..4], [file, folder, folder, folder]);
+    }
+
+    #[test]
+    fn every_path_to_a_folder_gives_one_location_and_creation() {
+        let root = tempfile::tempdir().unwrap();
+        let storage = LocalStorage::new(root.path());
+        fs::create_dir(root.path().join("a")).unwrap();
+        symlink("a", root.path().join("link")).unwrap();
+        for (key, other) in [("a", "link"), ("a/new", "link/new")] {
+            assert_eq!(
+                storage.location(key).unwrap(),
+                storage.location(other).unwrap()
+            );
+        }
+        let first = storage.creation("a").unwrap();
+        assert_eq!(storage.creation("link").unwrap(), first);
+        fs::rename(root.path().join("a"), root.path().join("old")).unwrap();
+        assert_eq!(storage.creation("a").unwrap(), None);
+        fs::create_dir(root.path().join("a")).unwrap();
+        assert_ne!(storage.creation("a").unwrap(), first);
     }
 
     struct SyncedDirectories(Vec<PathBuf>);
@@ -625,8 +511,9 @@ mod tests {
         }
 
         fn after(&mut self, step: Step, path: &Path) {
-            self.0
-                .extend((step == Step::SyncDirectory).then(|| path.to_owned()));
+            if step == Step::SyncDirectory {
+                self.0.push(path.to_owned());
+            }
         }
     }
 

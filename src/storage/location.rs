@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Storage;
+use super::settings::{Endpoint, Settings};
 use crate::error::Result;
 
 /// Where a key really is. Every path or URL that leads to one place gives the same location.
@@ -21,7 +22,8 @@ pub(crate) struct Location {
 impl Location {
     /// Like [`super::open`], but on this location's endpoint, whichever one the environment names.
     pub(crate) fn open(&self) -> Result<(Arc<dyn Storage>, String)> {
-        let settings = super::Settings::from_environment().with_endpoint(self.endpoint.clone());
+        let mut settings = Settings::from_environment();
+        settings.endpoint = Endpoint::Recorded(self.endpoint.clone());
         super::open_with(&self.address, &settings)
     }
 }

@@ -6,6 +6,7 @@
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
+use super::{Target, local};
 use crate::error::Result;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -14,8 +15,8 @@ pub(crate) struct Policy {
     pub(crate) instance_metadata: bool,
     /// A server's 403 may mean that an object is absent.
     pub(crate) absent_on_403: bool,
-    /// The address of a source that other users read through this process. No link may lead them
-    /// out of it.
+    /// Set by [`Self::confine_to`] when other users read a source through this process: its real
+    /// path, or the scheme of its URL.
     pub(crate) confined_to: Option<String>,
     /// New local files and folders get the owner, group and mode of the folder they are made in.
     pub(crate) inherit_owner: bool,
@@ -35,7 +36,11 @@ impl Policy {
 
     /// Keeps links from leading out of `source`, a path or a URL.
     pub(crate) fn confine_to(&mut self, source: &str) -> Result<()> {
-        self.confined_to = Some(source.to_owned());
+        self.confined_to = Some(match Target::parse(source)? {
+            Target::Path(path) => format!("/{}", local::key_of(&path)?),
+            // Each remote storage keeps to the key that it was opened with.
+            Target::Url { scheme, .. } => format!("{scheme}://"),
+        });
         Ok(())
     }
 

@@ -1,59 +1,57 @@
 //! Buckets and web servers.
 //!
-//! `object_store` finds and renews credentials, signs, lists, uploads and deletes. Downloads are
-//! made in `download`, for all three schemes alike, because `object_store` refuses replies that are
-//! gzipped, have no length or ignore `Range`. Every request leaves through `transport`.
+//! `download`, `listing` and `upload` make requests for keys. `client` gives each its URL and its
+//! credentials, and `transport` sends it. `object_store` only signs requests and talks to some token
+//! services: its own stores refuse replies that are compressed, have no length or ignore `Range`,
+//! and cannot keep an ACL.
 
+mod absence;
+mod acl;
 mod bucket;
+mod client;
+mod credentials;
 mod download;
-pub(super) mod settings;
+mod encoding;
+mod failure;
+mod listing;
+mod profile;
+mod staging;
 pub(super) mod transport;
 mod upload;
 
 use std::sync::Arc;
 
-use object_store::ObjectStoreExt;
-use object_store::list::{PaginatedListOptions, PaginatedListResult};
-use object_store::path::Path;
-use parking_lot::Mutex;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::percent_decode_str;
+use reqwest::Method;
 use reqwest::header::HeaderMap;
 use url::Url;
 
+use super::settings::Settings;
 use super::{
     Deadline, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
-    check_key,
+    check_key, is_within, linked_key, outside_source,
 };
-use crate::error::{Error, Kind, Result, error, fail};
+use crate::error::{Result, error, fail};
+use absence::Absence;
 use bucket::Bucket;
-use settings::Settings;
-use transport::{Failure, Transport};
-use upload::{Conditions, PROBE_PREFIX};
+use client::{Client, Request, Service};
+use download::{Download, Quirks};
+use failure::Failure;
+use transport::Transport;
+use upload::Uploader;
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'_')
-    .remove(b'~')
-    .remove(b'/');
-
-#[derive(Clone)]
+/// One handle. Handles with different deadlines share everything else.
 struct RemoteStorage {
-    /// `scheme://bucket` or `scheme://host:port`, free of secrets.
-    root: String,
-    service: Arc<Service>,
-    transport: Transport,
-    /// Known from the first upload on.
-    conditions: Arc<Mutex<Option<Conditions>>>,
+    client: Client,
+    shared: Arc<Shared>,
 }
 
-enum Service {
-    Bucket(Bucket),
-    /// The query and the login of the URL that was given go with every request.
-    Web {
-        query: Option<String>,
-        login: HeaderMap,
-    },
+struct Shared {
+    quirks: Quirks,
+    absence: Absence,
+    uploader: Uploader,
+    /// The key that links may not lead out of.
+    boundary: Option<String>,
 }
 
 /// Opens the bucket or host of a URL, and gives the key within it. No error repeats the URL.
@@ -63,245 +61,225 @@ pub(super) fn open(
     settings: &Settings,
 ) -> Result<(Arc<dyn Storage>, String)> {
     let scheme = scheme.to_ascii_lowercase();
-    let (root, key, service, transport) = match scheme.as_str() {
-        "s3" | "gs" => {
-            // As in the services' own tools, the key is literal: `%20` is three characters.
-            let (name, key) = rest.split_once('/').unwrap_or((rest, ""));
-            if !settings::is_plain_name(name) || key.contains('?') {
-                fail!(
-                    Invalid,
-                    "write {scheme}://BUCKET/PATH with no login or query; credentials go in the environment"
-                );
-            }
-            let root = format!("{scheme}://{name}");
-            let transport = Transport::new(settings, false)?;
-            let connect = if scheme == "s3" {
-                Bucket::s3
-            } else {
-                Bucket::gcs
-            };
-            let bucket =
-                connect(name, settings, &transport).map_err(|error| error.within(&root))?;
-            (root, key.to_owned(), Service::Bucket(bucket), transport)
-        }
-        "http" | "https" => {
-            let url = Url::parse(&format!("{scheme}://{rest}"))
-                .map_err(|cause| error!(Invalid, "the {scheme}:// URL is malformed: {cause}"))?;
-            let root = url.origin().ascii_serialization();
-            let key = percent_decode_str(url.path()).decode_utf8();
-            let key = key
-                .map_err(|_| error!(Invalid, "{root}: the path in this URL is not UTF-8"))?
-                .into_owned();
-            let transport = Transport::new(settings, true)?;
-            let service = Service::Web {
-                query: url.query().map(str::to_owned),
-                login: transport.login_in(url)?,
-            };
-            (root, key, service, transport)
-        }
+    let (client, path) = match scheme.as_str() {
+        "s3" | "gs" => connect_to_bucket(&scheme, rest, settings)?,
+        "http" | "https" => connect_to_web(&scheme, rest, settings)?,
         _ => fail!(
             Unsupported,
             "{scheme}:// is not supported; give a path or an s3://, gs:// or http(s):// URL"
         ),
     };
-    let key = key
+    let names: Vec<&str> = path
         .split('/')
-        .filter(|part| !matches!(*part, "" | "."))
-        .collect::<Vec<_>>()
-        .join("/");
+        .filter(|name| !matches!(*name, "" | "."))
+        .collect();
+    let key = names.join("/");
     check_key(&key)?;
-    let conditions = Mutex::new(
-        settings
-            .is_on("SLICEFS_SINGLE_WRITER")
-            .then_some(Conditions::Unused),
-    );
-    Ok((
-        Arc::new(RemoteStorage {
-            root,
-            service: Arc::new(service),
-            transport,
-            conditions: Arc::new(conditions),
-        }),
-        key,
-    ))
+    let shared = Arc::new(Shared {
+        quirks: Quirks::default(),
+        absence: Absence::new(key.clone(), settings.policy.absent_on_403),
+        uploader: Uploader::new(settings.is_single_writer()),
+        boundary: settings.policy.confined_to.is_some().then(|| key.clone()),
+    });
+    Ok((Arc::new(RemoteStorage { client, shared }), key))
+}
+
+fn connect_to_bucket(scheme: &str, rest: &str, settings: &Settings) -> Result<(Client, String)> {
+    // As in the services' own tools, the key is literal: `%20` is three characters.
+    let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
+    if !bucket::is_plain_name(name) || path.contains('?') {
+        fail!(
+            Invalid,
+            "write {scheme}://BUCKET/PATH with no login or query; credentials go in the environment"
+        );
+    }
+    let root = format!("{scheme}://{name}");
+    let connected = if scheme == "s3" {
+        Bucket::s3(name, settings)
+    } else {
+        Bucket::google(name, settings)
+    };
+    let (bucket, transport) = connected.map_err(|error| error.within(&root))?;
+    let client = Client::new(root, Service::Bucket(Box::new(bucket)), transport);
+    Ok((client, path.to_owned()))
+}
+
+fn connect_to_web(scheme: &str, rest: &str, settings: &Settings) -> Result<(Client, String)> {
+    let url = Url::parse(&format!("{scheme}://{rest}"))
+        .map_err(|cause| error!(Invalid, "the {scheme}:// URL is malformed: {cause}"))?;
+    let root = url.origin().ascii_serialization();
+    let Ok(path) = percent_decode_str(url.path()).decode_utf8() else {
+        fail!(Invalid, "{root}: the path in this URL is not UTF-8");
+    };
+    let path = path.into_owned();
+    let transport = Transport::for_web(settings)?;
+    let service = Service::Web {
+        query: url.query().map(str::to_owned),
+        login: transport.login_in(url)?,
+    };
+    Ok((Client::new(root, service, transport), path))
 }
 
 impl RemoteStorage {
-    /// Runs the requests of `attempt`, again if they fail in a way that may pass.
-    fn request<T>(&self, key: &str, attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T> {
-        check_key(key)?;
-        let explain = |failure: Failure| match (&*self.service, failure.status.map(u16::from)) {
-            (
-                Service::Bucket(Bucket {
-                    read_only_reason: Some(reason),
-                    ..
-                }),
-                Some(status @ (401 | 403)),
-            ) => Error::new(
-                failure.error.kind(),
-                format_args!("the server answered {status}, and {reason}"),
-            ),
-            _ => failure.error,
-        };
-        self.transport
-            .persist(attempt)
-            .map_err(|failure| explain(failure).within(self.address(key)))
+    fn download<'a>(&'a self, key: &'a str) -> Download<'a> {
+        Download {
+            client: &self.client,
+            quirks: &self.shared.quirks,
+            key,
+        }
     }
 
-    fn bucket(&self, key: &str, action: &str) -> Result<(&Bucket, Path)> {
-        let Service::Bucket(bucket) = &*self.service else {
-            fail!(
-                Unsupported,
-                "{}: plain HTTP cannot {action}; use an s3:// or gs:// URL",
-                self.address(key)
-            );
-        };
+    /// Runs a read of `key` with retries, and gives `None` if the object is absent.
+    fn read<T>(
+        &self,
+        key: &str,
+        attempt: impl AsyncFn() -> Result<T, Failure>,
+    ) -> Result<Option<T>> {
         check_key(key)?;
-        let path =
-            Path::parse(key).map_err(|cause| error!(Invalid, "{}: {cause}", self.address(key)))?;
-        Ok((bucket, path))
+        if key.is_empty() {
+            return Ok(None);
+        }
+        let transport = &self.client.transport;
+        let read = || transport.run(async || attempt().await);
+        let check = |other: &str| {
+            transport.run(async || self.download(other).head().await)?;
+            Ok(())
+        };
+        let outcome = self.shared.absence.read(key, read, check);
+        outcome.map_err(|failure| self.client.explain(key, failure))
     }
 
-    fn page(&self, directory: &str, options: PaginatedListOptions) -> Result<PaginatedListResult> {
-        let (bucket, path) = self.bucket(directory, "list a folder")?;
-        let prefix = (!directory.is_empty()).then(|| format!("{path}/"));
-        self.request(directory, async || {
-            match bucket
-                .store
-                .list_paginated(prefix.as_deref(), options.clone())
-                .await
-                .map_err(Failure::from)
-            {
-                // Public buckets often allow reading alone, which makes them as good as a web server.
-                Err(failure) if failure.code == "AccessDenied" => {
-                    Err(failure.with_kind(Kind::Unsupported))
-                }
-                outcome => outcome,
-            }
+    /// An object's version and headers. Unlike its length, they never need it to be decoded.
+    fn look_at(&self, key: &str) -> Result<Option<(Version, HeaderMap)>> {
+        self.read(key, async || {
+            let download = self.download(key);
+            let headers = download.head().await?.headers;
+            let version = match self.client.version_in(&headers) {
+                Some(version) => version,
+                None => download.stat().await?.version,
+            };
+            Ok((version, headers))
         })
+    }
+
+    fn bucket_to_write(&self, key: &str) -> Result<&Bucket> {
+        check_key(key)?;
+        match (self.client.bucket(), self.read_only_reason()) {
+            (Some(bucket), None) => Ok(bucket),
+            (_, reason) => fail!(
+                ReadOnly,
+                "{}: {}",
+                self.address(key),
+                reason.unwrap_or_default()
+            ),
+        }
     }
 }
 
 impl Storage for RemoteStorage {
     fn address(&self, key: &str) -> String {
-        match *self.service {
-            Service::Bucket(_) => super::join(&self.root, key),
-            Service::Web { .. } => {
-                super::join(&self.root, &utf8_percent_encode(key, ESCAPED).to_string())
-            }
-        }
+        self.client.address(key)
     }
 
     fn location(&self, key: &str) -> Result<Location> {
-        let endpoint = match &*self.service {
-            Service::Bucket(bucket) => bucket.endpoint.clone(),
-            Service::Web { .. } => None,
-        };
         Ok(Location {
             address: self.address(key),
-            endpoint,
+            endpoint: self
+                .client
+                .bucket()
+                .and_then(|bucket| bucket.endpoint.clone()),
         })
     }
 
     fn limited(&self, deadline: &Deadline) -> Option<Arc<dyn Storage>> {
-        let mut handle = self.clone();
-        handle.transport.deadline = deadline.watch();
-        Some(Arc::new(handle))
+        let mut client = self.client.clone();
+        client.transport.deadline = deadline.watch();
+        let shared = self.shared.clone();
+        Some(Arc::new(Self { client, shared }))
+    }
+
+    fn follow_link(&self, from: &str, target: &str) -> Result<String> {
+        let key = linked_key(from, target, false);
+        let key = key.map_err(|error| error.within(self.address(from)))?;
+        match &self.shared.boundary {
+            Some(boundary) if key != from && !is_within(&key, boundary) => {
+                Err(outside_source(self.address(&key)))
+            }
+            _ => Ok(key),
+        }
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
-        self.request(key, async || self.download(key, &part).await)
+        self.read(key, async || self.download(key).get(&part).await)
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        if key.is_empty() {
+        self.read(key, async || self.download(key).stat().await)
+    }
+
+    fn version(&self, key: &str) -> Result<Option<Version>> {
+        let Some((version, headers)) = self.look_at(key)? else {
             return Ok(None);
+        };
+        if self.read_only_reason().is_none() {
+            self.shared.uploader.remember(key, &version, &headers);
         }
-        self.request(key, async || self.measure(key).await)
+        Ok(Some(version))
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {
-        let mut entries = Vec::new();
-        let mut options = PaginatedListOptions {
-            delimiter: Some("/".into()),
-            ..Default::default()
-        };
-        loop {
-            let PaginatedListResult { result, page_token } =
-                self.page(directory, options.clone())?;
-            let folders = result.common_prefixes.iter().map(|path| (path, true));
-            for (path, is_directory) in folders.chain(
-                result
-                    .objects
-                    .iter()
-                    .map(|object| (&object.location, false)),
-            ) {
-                // Consoles mark a folder with an empty object of the folder's own name.
-                if let Some(name) = path
-                    .filename()
-                    .filter(|name| path.as_ref() != directory && !name.starts_with(PROBE_PREFIX))
-                {
-                    entries.push(Entry {
-                        name: name.to_owned(),
-                        is_directory,
-                    });
-                }
-            }
-            match page_token.filter(|token| !token.is_empty()) {
-                None => break,
-                token if token == options.page_token => {
-                    fail!(
-                        Io,
-                        "{}: the server repeats one page of this listing",
-                        self.address(directory)
-                    )
-                }
-                token => options.page_token = token,
-            }
+        check_key(directory)?;
+        if let Some(entries) = listing::list(&self.client, directory)? {
+            return Ok(entries);
         }
-        entries.sort_by(|a, b| (&a.name, b.is_directory).cmp(&(&b.name, a.is_directory)));
-        entries.dedup_by(|a, b| a.name == b.name);
-        Ok(entries)
+        let reason = match self.client.bucket() {
+            Some(_) => "the server answered 403 to a listing; use credentials that allow listing",
+            None => "plain HTTP cannot list a folder; use an s3:// or gs:// URL",
+        };
+        fail!(Unsupported, "{}: {reason}", self.address(directory))
     }
 
     fn is_directory(&self, key: &str) -> Result<bool> {
-        match self.page(
-            key,
-            PaginatedListOptions {
-                max_keys: Some(1),
-                ..Default::default()
-            },
-        ) {
-            Ok(page) => {
-                Ok(key.is_empty() || !page.result.objects.is_empty() || page.page_token.is_some())
-            }
-            Err(error) if error.kind() == Kind::Unsupported => Ok(true),
-            Err(error) => Err(error),
+        check_key(key)?;
+        if let Some(has_entries) = listing::has_entries(&self.client, key)? {
+            return Ok(has_entries || key.is_empty());
+        }
+        match self.shared.absence.total_refusal() {
+            Some(refusal) => Err(self.client.explain(key, refusal)),
+            None => Ok(true),
         }
     }
 
     fn replace(&self, key: &str, replacement: Replacement) -> Result<Version> {
-        self.upload(key, replacement)
+        let bucket = self.bucket_to_write(key)?;
+        self.shared.uploader.replace(self, bucket, key, replacement)
     }
 
     fn holds(&self, key: &str, receipt: &Receipt) -> Result<bool> {
-        Ok(self.version_holding(key, receipt)?.is_some())
+        Ok(upload::version_holding(self, key, receipt)?.is_some())
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        let (bucket, path) = self.bucket(key, "delete")?;
-        self.request(key, async || {
-            transport::found(bucket.store.delete(&path).await.map_err(Failure::from))
-        })
-        .map(drop)
+        self.bucket_to_write(key)?;
+        // With no key, the request would be for the bucket itself.
+        if key.is_empty() {
+            return Ok(());
+        }
+        let request = Request::new(Method::DELETE, key);
+        match self
+            .client
+            .transport
+            .run(async || self.client.send(&request).await)
+        {
+            Err(failure) if !failure.is_not_found() => Err(self.client.explain(key, failure)),
+            _ => Ok(()),
+        }
     }
 
     fn read_only_reason(&self) -> Option<&'static str> {
-        match &*self.service {
-            Service::Bucket(bucket) => bucket.read_only_reason,
-            Service::Web { .. } => {
-                Some("plain HTTP is read-only; use an s3:// or gs:// URL to write")
-            }
+        match self.client.bucket() {
+            Some(bucket) => bucket.read_only_reason,
+            None => Some("plain HTTP is read-only; use an s3:// or gs:// URL to write"),
         }
     }
 

@@ -2,30 +2,35 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use zip::read::ZipArchiveMetadata;
 use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::{
-    Access, Creation, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version,
-    join,
+    Access, Creation, Deadline, Entry, Fetched, Location, Part, Receipt, Replacement, Stat,
+    Storage, Version, folder_prefix, join,
 };
 use crate::error::{Error, Kind, Result, error, fail};
 
 const READ_ONLY: &str = "it is inside a zip file; unzip the store to edit it";
+const SMALLEST_REQUEST_BYTES: u64 = 64 << 10;
+const LARGEST_REQUEST_BYTES: u64 = 4 << 20;
 
 pub(crate) struct ZipStorage {
     outer: Arc<dyn Storage>,
-    key: String,
-    contents: Mutex<Option<Arc<Contents>>>,
+    key: Arc<str>,
+    /// Shared by the handles that have other deadlines.
+    contents: Arc<Mutex<Option<Arc<Contents>>>>,
 }
 
 /// The directory of one version of the file.
 struct Contents {
-    archive: ZipArchive<Reader>,
+    directory: Arc<ZipArchiveMetadata>,
     stat: Stat,
     /// The number and length of each file. Zarr rewrites by appending, so the last of a name counts.
     files: BTreeMap<String, (usize, u64)>,
@@ -36,75 +41,93 @@ impl ZipStorage {
     pub(crate) fn new(outer: Arc<dyn Storage>, key: String) -> Self {
         Self {
             outer,
-            key,
-            contents: Mutex::new(None),
+            key: key.into(),
+            contents: Arc::default(),
         }
     }
 
     /// Notices at once that a local file was replaced, and a remote one at the next read from it.
     fn contents(&self) -> Result<Arc<Contents>> {
         let mut cached = self.contents.lock();
-        if let Some(contents) = cached.as_ref().filter(|_| self.outer.is_remote()) {
-            return Ok(contents.clone());
-        }
-        let stat = self
-            .outer
-            .stat(&self.key)?
-            .ok_or_else(|| error!(Io, "{}: it is gone", self.address("")))?;
-        if let Some(contents) = cached
-            .as_ref()
-            .filter(|contents| contents.stat.version == stat.version)
+        if let Some(contents) = &*cached
+            && self.outer.is_remote()
         {
             return Ok(contents.clone());
         }
-        let (outer, key) = (self.outer.clone(), self.key.as_str().into());
-        let reader = Reader {
-            outer,
-            key,
-            stat: stat.clone(),
-            position: 0,
-            buffered: (0, Bytes::new()),
+        let Some(stat) = self.outer.stat(&self.key)? else {
+            fail!(Io, "{}: it is gone", self.address(""));
         };
-        let archive = ZipArchive::new(reader).map_err(|cause| self.failure("", cause))?;
-        let file = |number| {
-            let entry = archive
-                .by_index_data(number)
-                .ok()
-                .filter(|entry| !entry.is_dir())?;
-            let name = entry.name().ok()?.replace('\\', "/");
-            Some((
-                name.trim_start_matches("./").to_owned(),
-                (number, entry.size()),
-            ))
-        };
-        let mut files = BTreeMap::new();
-        files.extend((0..archive.len()).filter_map(file));
-        Ok(cached
-            .insert(Arc::new(Contents {
-                archive,
-                stat,
-                files,
-            }))
-            .clone())
+        if let Some(contents) = &*cached
+            && contents.stat.version == stat.version
+        {
+            return Ok(contents.clone());
+        }
+        let contents = Arc::new(self.read_directory(stat)?);
+        *cached = Some(contents.clone());
+        Ok(contents)
     }
 
-    fn read(contents: &Contents, number: usize, start: u64, count: u64) -> Result<Bytes, ZipError> {
-        let mut archive = contents.archive.clone();
+    fn read_directory(&self, stat: Stat) -> Result<Contents> {
+        let archive = ZipArchive::new(self.reader(&stat));
+        let archive = archive.map_err(|cause| self.failure("", cause))?;
+        let mut files = BTreeMap::new();
+        for number in 0..archive.len() {
+            if let Ok(entry) = archive.by_index_data(number)
+                && !entry.is_dir()
+                && let Ok(name) = entry.name()
+            {
+                let name = name.replace('\\', "/");
+                let name = name.trim_start_matches("./").to_owned();
+                files.insert(name, (number, entry.size()));
+            }
+        }
+        Ok(Contents {
+            directory: archive.metadata(),
+            stat,
+            files,
+        })
+    }
+
+    fn reader(&self, stat: &Stat) -> Reader {
+        Reader {
+            outer: self.outer.clone(),
+            key: self.key.clone(),
+            stat: stat.clone(),
+            position: 0,
+            buffer: Bytes::new(),
+            buffer_start: 0,
+        }
+    }
+
+    /// Reads `range` of the file with this number.
+    fn read(
+        &self,
+        contents: &Contents,
+        number: usize,
+        range: Range<u64>,
+    ) -> Result<Bytes, ZipError> {
+        let reader = self.reader(&contents.stat);
+        // SAFETY: the reader fails unless it reads the version that the directory was read from.
+        let mut archive =
+            unsafe { ZipArchive::unsafe_new_with_metadata(reader, contents.directory.clone()) };
         let mut file = archive.by_index(number)?;
+        let count = range.end - range.start;
         let is_whole = count == file.size();
         let mut bytes = Vec::new();
-        if let (Some(first), CompressionMethod::Stored, false) =
-            (file.data_start(), file.compression(), is_whole)
+        if let Some(data_start) = file.data_start()
+            && file.compression() == CompressionMethod::Stored
+            && !is_whole
         {
+            // The file borrows the archive, whose reader may already hold the bytes.
             drop(file);
             let mut reader = archive.into_inner();
-            reader.position = first.saturating_add(start);
+            reader.position = data_start.saturating_add(range.start);
             reader.take(count).read_to_end(&mut bytes)?;
         } else {
-            io::copy(&mut file.by_ref().take(start), &mut io::sink())?;
-            // Reading on to the end verifies the checksum.
-            file.take(count.saturating_add(is_whole.into()))
-                .read_to_end(&mut bytes)?;
+            io::copy(&mut file.by_ref().take(range.start), &mut io::sink())?;
+            // Reading on past the end verifies the checksum.
+            let limit = count.saturating_add(u64::from(is_whole));
+            file.take(limit).read_to_end(&mut bytes)?;
         }
         if bytes.len() as u64 != count {
             return Err(
@@ -114,6 +137,7 @@ impl ZipStorage {
         Ok(bytes.into())
     }
 
+    /// An error of the outer storage comes back as it was. Any other means a damaged zip file.
     fn failure(&self, key: &str, cause: ZipError) -> Error {
         if let ZipError::Io(cause) = &cause
             && let Some(outer) = cause
@@ -147,43 +171,38 @@ impl Storage for ZipStorage {
         self.outer.access(&self.key)
     }
 
+    fn limited(&self, deadline: &Deadline) -> Option<Arc<dyn Storage>> {
+        Some(Arc::new(Self {
+            outer: self.outer.limited(deadline)?,
+            key: self.key.clone(),
+            contents: self.contents.clone(),
+        }))
+    }
+
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {
         let contents = self.contents()?;
         let Some(&(number, len)) = contents.files.get(key) else {
             return Ok(None);
         };
-        let range = match part {
-            Part::Whole { at_most } if len > at_most => {
-                fail!(
-                    Corrupt,
-                    "{}: its {len} bytes are over the limit of {at_most} for such a file",
-                    self.address(key)
-                )
+        let range = part
+            .within(len)
+            .map_err(|error| error.within(self.address(key)))?;
+        match self.read(&contents, number, range) {
+            Ok(bytes) => {
+                let stat = Stat {
+                    len,
+                    ..contents.stat.clone()
+                };
+                Ok(Some(Fetched { bytes, stat }))
             }
-            Part::Whole { .. } => 0..len,
-            Part::Range(range) => range.start.min(len)..range.end.min(len),
-            Part::Tail(count) => len.saturating_sub(count)..len,
-        };
-        let bytes = Self::read(
-            &contents,
-            number,
-            range.start,
-            range.end.saturating_sub(range.start),
-        );
-        let bytes = bytes.map_err(|cause| self.failure(key, cause));
-        if bytes
-            .as_ref()
-            .is_err_and(|error| error.kind() == Kind::Conflict)
-        {
-            self.contents.lock().take();
+            Err(cause) => {
+                let error = self.failure(key, cause);
+                if error.kind() == Kind::Conflict {
+                    *self.contents.lock() = None;
+                }
+                Err(error)
+            }
         }
-        Ok(Some(Fetched {
-            bytes: bytes?,
-            stat: Stat {
-                len,
-                ..contents.stat.clone()
-            },
-        }))
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
@@ -195,18 +214,17 @@ impl Storage for ZipStorage {
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {
-        let (contents, prefix) = (self.contents()?, prefix_of(directory));
+        let contents = self.contents()?;
+        let prefix = folder_prefix(directory);
         let mut entries = Vec::new();
         let mut from = prefix.clone();
-        while let Some(rest) = contents
-            .files
-            .range(from..)
-            .next()
-            .and_then(|(key, _)| key.strip_prefix(&prefix))
+        while let Some((key, _)) = contents.files.range(from..).next()
+            && let Some(rest) = key.strip_prefix(&prefix)
         {
-            let (name, is_directory) = rest
-                .split_once('/')
-                .map_or((rest, false), |(name, _)| (name, true));
+            let (name, is_directory) = match rest.split_once('/') {
+                Some((name, _)) => (name, true),
+                None => (rest, false),
+            };
             // '0' follows '/', so this passes over all that lies in a directory.
             from = format!("{prefix}{name}{}", if is_directory { '0' } else { '\0' });
             entries.push(Entry {
@@ -219,13 +237,10 @@ impl Storage for ZipStorage {
     }
 
     fn is_directory(&self, key: &str) -> Result<bool> {
-        let prefix = prefix_of(key);
-        Ok(self
-            .contents()?
-            .files
-            .range(prefix.clone()..)
-            .next()
-            .is_some_and(|(key, _)| key.starts_with(&prefix)))
+        let contents = self.contents()?;
+        let prefix = folder_prefix(key);
+        let first = contents.files.range(prefix.clone()..).next();
+        Ok(first.is_some_and(|(key, _)| key.starts_with(&prefix)))
     }
 
     fn replace(&self, key: &str, _replacement: Replacement) -> Result<Version> {
@@ -249,23 +264,43 @@ impl Storage for ZipStorage {
     }
 }
 
-fn prefix_of(directory: &str) -> String {
-    if directory.is_empty() {
-        String::new()
-    } else {
-        format!("{directory}/")
-    }
-}
-
 /// One version of an object as a buffered file.
-#[derive(Clone)]
 struct Reader {
     outer: Arc<dyn Storage>,
     key: Arc<str>,
     stat: Stat,
     position: u64,
-    /// The bytes last fetched, and where they start.
-    buffered: (u64, Bytes),
+    /// The bytes last fetched.
+    buffer: Bytes,
+    buffer_start: u64,
+}
+
+impl Reader {
+    fn buffered(&self) -> Range<u64> {
+        self.buffer_start..self.buffer_start + self.buffer.len() as u64
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        // Requests grow while reading goes straight on, as it does through the directory.
+        let count = if self.position == self.buffered().end {
+            (self.buffer.len() as u64 * 4).clamp(SMALLEST_REQUEST_BYTES, LARGEST_REQUEST_BYTES)
+        } else {
+            SMALLEST_REQUEST_BYTES
+        };
+        let range = self.position..self.stat.len.min(self.position.saturating_add(count));
+        match self.outer.get(&self.key, Part::Range(range))? {
+            Some(fetched) if fetched.stat.version == self.stat.version => {
+                self.buffer = fetched.bytes;
+                self.buffer_start = self.position;
+                Ok(())
+            }
+            _ => fail!(
+                Conflict,
+                "{}: it changed while it was read",
+                self.outer.address(&self.key)
+            ),
+        }
+    }
 }
 
 impl Read for Reader {
@@ -273,40 +308,11 @@ impl Read for Reader {
         if self.position >= self.stat.len {
             return Ok(0);
         }
-        let (start, end) = (
-            self.buffered.0,
-            self.buffered.0 + self.buffered.1.len() as u64,
-        );
-        if !(start..end).contains(&self.position) {
-            // Requests grow while reading goes straight on, as it does through the directory.
-            let grown = if self.position == end {
-                (end - start) * 4
-            } else {
-                0
-            };
-            let range = self.position
-                ..self
-                    .stat
-                    .len
-                    .min(self.position + grown.clamp(64 << 10, 4 << 20));
-            let fetched = self
-                .outer
-                .get(&self.key, Part::Range(range))
-                .map_err(io::Error::other)?;
-            let changed = || {
-                error!(
-                    Conflict,
-                    "{}: it changed while it was read",
-                    self.outer.address(&self.key)
-                )
-            };
-            let fetched = fetched.filter(|fetched| fetched.stat.version == self.stat.version);
-            self.buffered = (
-                self.position,
-                fetched.ok_or_else(|| io::Error::other(changed()))?.bytes,
-            );
+        if !self.buffered().contains(&self.position) {
+            self.refill().map_err(io::Error::other)?;
         }
-        let count = (&self.buffered.1[(self.position - self.buffered.0) as usize..]).read(out)?;
+        let mut unread = &self.buffer[(self.position - self.buffer_start) as usize..];
+        let count = unread.read(out)?;
         self.position += count as u64;
         Ok(count)
     }

@@ -1,21 +1,18 @@
-"""Stores in MinIO, reached as s3://, as http:// and, through a stand-in for Google's headers, as gs://."""
+"""Stores on an S3 server, reached as s3:// and as http://."""
 
 import base64
 import errno
 import functools
 import gzip
 import http.server
-import json
 import os
 import ssl
 import subprocess
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -296,8 +293,8 @@ def test_credentials(store, proxy, minio, tmp_path, monkeypatch):
     (tmp_path / ".aws").mkdir()
     keys = f"aws_access_key_id = {KEY_ID}\r\naws_secret_access_key={SECRET_KEY}\r\n"
     (tmp_path / ".aws/credentials").write_text(f"\ufeff[lab]\r\n{keys}")
-    (tmp_path / ".aws/config").write_text("[profile lab]\nregion = us-east-1\n[profile sso]\nsso_account_id = 1\n")
-    for profile, status, expected in [("lab", 0, "uint8"), ("sso", 1, "export-credentials"), ("lba", 1, "'lba'")]:
+    (tmp_path / ".aws/config").write_text("[profile lab]\nregion = us-east-1\n")
+    for profile, status, expected in [("lab", 0, "uint8"), ("lba", 1, "'lba'")]:
         monkeypatch.setenv("AWS_PROFILE", profile)
         done = slicefs("info", "s3://private/a", status=status)
         assert expected in done.stdout + done.stderr
@@ -404,73 +401,3 @@ def test_precomputed_chunks_stored_with_content_encoding(minio, proxy, tmp_path)
         assert minio.send("PUT", key, gzip.compress(path.read_bytes()), "Content-Encoding: gzip")
     for source in ["s3://public/gzipped", f"http://127.0.0.1:{proxy.port}/public/gzipped"]:
         np.testing.assert_array_equal(cat(source, "s0/volume.raw"), VOXELS)
-
-
-class Google(http.server.BaseHTTPRequestHandler):
-    """What slicefs uses of the XML API: bearer tokens, listing, and generations as conditions."""
-
-    protocol_version = "HTTP/1.1"
-    lock = threading.Lock()
-
-    def __init__(self, objects, logins, *arguments):
-        self.objects, self.logins = objects, logins
-        super().__init__(*arguments)
-
-    def answer(self):
-        url = urlsplit(self.path)
-        key = unquote(url.path).removeprefix("/bucket").removeprefix("/")
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.logins.add(self.headers["Authorization"])
-        with self.lock:
-            generation, body = self.objects.get(key, (0, b""))
-            status = 200 if generation else 404
-            if url.query:
-                status, body = 200, self.listing(dict(parse_qsl(url.query)).get("prefix", ""), "delimiter" in url.query)
-            elif self.command == "PUT":
-                status, body = 412, b""
-                if int(self.headers.get("x-goog-if-generation-match", generation)) == generation:
-                    status, generation = 200, time.monotonic_ns()
-                    self.objects[key] = generation, sent
-            elif self.command == "DELETE":
-                self.objects.pop(key, None)
-        self.send_response(status)
-        for name, value in {"x-goog-generation": generation, "ETag": '"unused"', "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    def listing(self, prefix, is_delimited):
-        entries = set()
-        for key in (key for key in self.objects if key.startswith(prefix)):
-            name, slash, _ = key.removeprefix(prefix).partition("/")
-            details = "<Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
-            folder = f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
-            entries.add(folder if slash and is_delimited else f"<Contents><Key>{key}</Key>{details}</Contents>")
-        return f"<ListBucketResult>{''.join(sorted(entries))}</ListBucketResult>".encode()
-
-    do_GET = do_HEAD = do_PUT = do_DELETE = answer
-
-
-def test_google_with_a_service_account_and_without(mount, tmp_path, monkeypatch):
-    account = {"type": "service_account", "client_email": "a@example.org", "private_key_id": "1"}
-    account["private_key"] = run("openssl", "genrsa", "2048").stdout
-    (tmp_path / "account.json").write_text(json.dumps(account))
-    objects, logins = {}, set()
-    with serve(functools.partial(Google, objects, logins)) as host:
-        monkeypatch.setenv("GOOGLE_BASE_URL", f"http://{host}")
-        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
-        slicefs("create", "gs://bucket/a", "--shape", "16,48,64", "--dtype", "uint16", "--chunks", "8,48,32")
-        mounts = [mount("gs://bucket/a/0", "--rw", "--state-dir", tmp_path / f"state{number}") for number in range(2)]
-        for z, plane in enumerate(VOXELS):
-            (mounts[z % 2] / f"z{z:04}.raw").write_bytes(plane.tobytes())
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda mounted: mounted.unmount(), mounts))
-        assert {login[:10] for login in logins} == {"Bearer eyJ"}
-        logins.clear()
-        monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
-        np.testing.assert_array_equal(cat("gs://bucket/a/0"), VOXELS)
-        assert logins == {None}
-    for key, (_, body) in objects.items():
-        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / key).write_bytes(body)
-    np.testing.assert_array_equal(zarr.open_array(tmp_path / "a/0")[:], VOXELS)

@@ -1,7 +1,10 @@
-"""MinIO on loopback, for the tests and the benchmark.
+"""An S3 server on loopback, for the tests and the benchmark.
 
-It has two buckets: `private`, and `public`, which anybody may list, read and write.
-Run as `s3_server.py DIRECTORY`, it prints its port and serves until standard input closes.
+It is MiniStack, which comes from PyPI, or MinIO, which is faster and has to be installed. The tests
+use MiniStack unless SLICEFS_TEST_MINIO is set. There are two buckets: `private`, and `public`, which
+anybody may list, read and write.
+
+Run as a script, it prints its port and serves until standard input closes.
 """
 
 import hashlib
@@ -11,6 +14,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Self
@@ -18,6 +22,8 @@ from typing import Self
 KEY_ID = "test-key-id"
 SECRET_KEY = "test-secret-key"
 TOOLS = Path(__file__).resolve().parents[2] / "target/tools/minio/bin"
+MINIO = shutil.which("minio", path=f"{TOOLS}:{os.environ['PATH']}")
+TESTS_USE_MINIO = bool(os.environ.get("SLICEFS_TEST_MINIO"))
 
 
 def free_port() -> int:
@@ -38,9 +44,13 @@ def client_environment(port: int) -> dict[str, str]:
 
 
 class S3Server:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.port = free_port()
+    def __init__(self, directory: Path, use_minio: bool = MINIO is not None) -> None:
+        self.directory, self.use_minio = directory, use_minio
+        # Bound and not listening, it keeps other programs off the port while the server is down.
+        self.reservation = socket.socket()
+        self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reservation.bind(("127.0.0.1", 0))
+        self.port: int = self.reservation.getsockname()[1]
 
     def __enter__(self) -> Self:
         (self.directory / "data").mkdir(parents=True)
@@ -51,17 +61,47 @@ class S3Server:
             self.send("PUT", "private") and self.send("PUT", "public") and self.send("PUT", "public?policy=", policy)
         ):
             self.kill()
-            raise RuntimeError(f"MinIO refused to make the buckets; see {self.directory}/log")
+            raise RuntimeError(f"the server refused to make the buckets; see {self.directory}/log")
         return self
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        self.reservation.close()
 
     def start(self) -> None:
         """Also starts it again after `kill`, with the same port and objects."""
-        minio = shutil.which("minio", path=f"{TOOLS}:{os.environ['PATH']}")
-        if minio is None:
-            raise RuntimeError("there is no S3 server to test with; run contrib/install-s3-server")
+        if self.use_minio:
+            self.start_minio()
+        else:
+            self.start_ministack()
+        deadline = time.monotonic() + 120
+        while not self.send("GET", ""):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"the S3 server did not start: {(self.directory / 'log').read_text()}")
+            time.sleep(0.05)
+
+    def launch(self, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()) -> None:
+        with (self.directory / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=descriptors
+            )
+
+    def start_ministack(self) -> None:
+        environment = {
+            "HOME": str(self.directory),
+            "SERVICES": "s3",
+            "S3_PERSIST": "1",
+            "S3_DATA_DIR": str(self.directory / "data"),
+            "LOG_LEVEL": "WARNING",
+        }
+        with socket.create_server(("127.0.0.1", self.port)) as listener:
+            script = Path(__file__).with_name("ministack_s3.py")
+            self.launch([sys.executable, "-P", str(script), str(listener.fileno())], environment, (listener.fileno(),))
+
+    def start_minio(self) -> None:
+        if MINIO is None:
+            raise RuntimeError("MinIO is not installed; run contrib/install-s3-server")
         environment = {
             "HOME": str(self.directory),
             "MINIO_ROOT_USER": KEY_ID,
@@ -72,19 +112,12 @@ class S3Server:
             # Its default depends on the machine's memory, and turns requests away on a small one.
             "MINIO_API_REQUESTS_MAX": "1024",
         }
-        command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", str(self.directory / "data")]
-        with (self.directory / "log").open("ab") as log:
-            self.process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        deadline = time.monotonic() + 60
-        while not self.send("GET", ""):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.kill()
-                raise RuntimeError(f"MinIO did not start: {(self.directory / 'log').read_text()}")
-            time.sleep(0.05)
+        address = f"127.0.0.1:{self.port}"
+        self.launch([MINIO, "server", "--quiet", "--address", address, str(self.directory / "data")], environment)
 
     def kill(self) -> None:
         self.process.kill()
-        self.process.wait()
+        self.process.communicate()
 
     def send(self, method: str, path: str, body: bytes = b"", header: str = "Accept: */*") -> bool:
         """Whether a request that curl signs succeeds."""
@@ -96,6 +129,6 @@ class S3Server:
 
 
 if __name__ == "__main__":
-    with S3Server(Path(sys.argv[1])) as server:
+    with tempfile.TemporaryDirectory() as folder, S3Server(Path(folder), TESTS_USE_MINIO) as server:
         print(server.port, flush=True)
         sys.stdin.read()

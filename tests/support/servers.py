@@ -5,6 +5,7 @@ import select
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from urllib.parse import quote
 from xml.etree import ElementTree
 
@@ -12,37 +13,45 @@ import pytest
 import tensorstore as ts
 
 from support.proxy import Proxy
-from support.s3_server import S3Server, client_environment
+from support.s3_server import TESTS_USE_MINIO, S3Server, client_environment
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
 def minio(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("minio")) as server:
+    """The S3 server, be it MinIO or MiniStack."""
+    with S3Server(tmp_path_factory.mktemp("s3"), TESTS_USE_MINIO) as server:
         yield server
 
 
-@pytest.fixture
-def proxy(minio, monkeypatch, tmp_path):
-    """Stands before MinIO. The environment leads to it, and to none of the user's own accounts.
+@contextmanager
+def environment_for(port, monkeypatch, home):
+    """Leads every bucket to `port`, and to none of the user's own accounts.
 
     A request for any other host ends at a socket on loopback, and fails the test.
     """
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    with Proxy(minio.port) as started, socket.create_server(("127.0.0.1", 0)) as trap:
-        environment = client_environment(started.port) | {
-            "GOOGLE_BASE_URL": f"http://127.0.0.1:{started.port}",
-            "HOME": str(tmp_path),
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        environment = client_environment(port) | {
+            "GOOGLE_BASE_URL": f"http://127.0.0.1:{port}",
+            "HOME": str(home),
             "ALL_PROXY": f"http://127.0.0.1:{trap.getsockname()[1]}",
             "NO_PROXY": "127.0.0.1",
         }
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        yield started
+        yield
         assert not select.select([trap], [], [], 0)[0], f"a request left loopback: {trap.accept()[0].recv(80)}"
+
+
+@pytest.fixture
+def proxy(minio, monkeypatch, tmp_path):
+    """Stands before the S3 server, and the environment leads to it."""
+    with Proxy(minio.port) as started, environment_for(started.port, monkeypatch, tmp_path):
+        yield started
 
 
 def fetch(request):

@@ -1,109 +1,67 @@
-//! Turns the settings into a connection to one bucket.
+//! Turns the settings into the address, the region and the credentials of one bucket.
 
 use std::sync::Arc;
 
-use object_store::aws::{AmazonS3Builder, AwsAuthorizer, AwsCredential, AwsCredentialProvider};
+use object_store::aws::AwsAuthorizer;
 use object_store::client::{HttpRequest, HttpRequestBody};
-use object_store::gcp::{GcpCredential, GcpCredentialProvider, GoogleCloudStorageBuilder};
-use object_store::list::PaginatedListStore;
-use object_store::{ObjectStore, RetryConfig, StaticCredentialProvider};
-use reqwest::header::{AUTHORIZATION, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use url::Url;
 
-use super::settings::{Profile, Settings, credential, endpoint, is_plain_name};
-use super::transport::{Failure, Transport};
+use super::credentials::{AwsIssuer, Credentials, GoogleIssuer, Issuer, Secret};
+use super::failure::Failure;
+use super::profile::Profile;
+use super::transport::{Transport, header};
 use crate::error::{Result, error, fail};
+use crate::storage::settings::{Endpoint, Settings};
 
-pub(super) trait Store: ObjectStore + PaginatedListStore {}
-impl<T: ObjectStore + PaginatedListStore> Store for T {}
+const GOOGLE: &str = "https://storage.googleapis.com";
+/// Variables, and the headers of an upload that they set.
+const ENCRYPTION: [(&str, &str); 2] = [
+    ("AWS_SERVER_SIDE_ENCRYPTION", "x-amz-server-side-encryption"),
+    (
+        "AWS_SSE_KMS_KEY_ID",
+        "x-amz-server-side-encryption-aws-kms-key-id",
+    ),
+];
 
 pub(super) struct Bucket {
-    pub(super) store: Box<dyn Store>,
     /// What keys are appended to.
     pub(super) url: String,
+    /// The server, unless it is Amazon's or Google's own.
     pub(super) endpoint: Option<String>,
-    pub(super) is_google: bool,
+    pub(super) api: Api,
+    /// `None` if every request is anonymous.
+    pub(super) credentials: Option<Arc<Credentials>>,
     pub(super) read_only_reason: Option<&'static str>,
-    signer: Signer,
+    /// Headers by which the user asks for uploads to be encrypted.
+    pub(super) encryption: HeaderMap,
 }
 
-enum Signer {
-    Anonymous,
-    Aws {
-        credentials: AwsCredentialProvider,
+pub(super) enum Api {
+    S3 {
         region: String,
         requester_pays: bool,
     },
-    Google(GcpCredentialProvider),
-}
-
-/// Variables that go to `object_store` as they are.
-const PASSED_ON: [&str; 6] = [
-    "AWS_SERVER_SIDE_ENCRYPTION",
-    "AWS_SSE_KMS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_ROLE_ARN",
-    "AWS_ROLE_SESSION_NAME",
-    "AWS_ENDPOINT_URL_STS",
-];
-/// These name a container's metadata service, so they count only with `--instance-metadata`.
-const CONTAINER: [&str; 3] = [
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-];
-
-/// The transport retries, so that it knows when an upload was sent twice.
-fn no_retries() -> RetryConfig {
-    RetryConfig {
-        max_retries: 0,
-        ..Default::default()
-    }
+    /// Its XML API, which is S3's but for versions, conditions and ACLs.
+    Google,
 }
 
 impl Bucket {
-    pub(super) fn s3(name: &str, settings: &Settings, transport: &Transport) -> Result<Self> {
-        let profile = settings.aws_profile()?;
-        let setting = |variables: [&str; 2], key: &str| {
-            variables
-                .iter()
-                .find_map(|name| settings.get(name))
-                .or(profile.get(key).map(String::as_str))
-        };
-        let server = setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
-            .or(settings.get("AWS_ENDPOINT"));
-        let server = settings
-            .fixed_endpoint
-            .as_ref()
-            .map_or(server, Option::as_deref)
-            .map(|text| endpoint(text, "AWS_ENDPOINT_URL"))
-            .transpose()?;
-        if server
-            .as_ref()
-            .is_some_and(|server| server.starts_with("http:"))
-            && !settings.is_on("AWS_ALLOW_HTTP")
-        {
-            fail!(
-                Invalid,
-                "the endpoint is not encrypted; use https://, or set AWS_ALLOW_HTTP=true"
-            );
-        }
-        let url_in = |region: &str| match &server {
-            Some(server) => format!("{server}/{name}"),
+    pub(super) fn s3(name: &str, settings: &Settings) -> Result<(Self, Transport)> {
+        let profile = Profile::read(settings)?;
+        let ca_bundle = settings.get("AWS_CA_BUNDLE").or(profile.get("ca_bundle"));
+        let ca_bundle = ca_bundle.map(|path| settings.directory.join(path));
+        let transport = Transport::for_bucket(settings, ca_bundle.as_deref())?;
+        let endpoint = s3_endpoint(settings, &profile)?;
+        let url_in = |region: &str| match &endpoint {
+            Some(endpoint) => format!("{endpoint}/{name}"),
             None => aws_url(name, region),
         };
-        let unsigned = settings.is_on("AWS_SKIP_SIGNATURE");
-        let keys = if unsigned {
-            None
-        } else {
-            aws_keys(settings, &profile)?
-        };
-        let has_role = settings
-            .get("AWS_WEB_IDENTITY_TOKEN_FILE")
-            .and(settings.get("AWS_ROLE_ARN"))
-            .is_some();
-        let anonymous = unsigned || !(keys.is_some() || has_role || settings.instance_metadata);
 
-        let configured = setting(["AWS_REGION", "AWS_DEFAULT_REGION"], "region");
+        let configured = settings
+            .get("AWS_REGION")
+            .or(settings.get("AWS_DEFAULT_REGION"))
+            .or(profile.get("region"));
         let mut region = configured.unwrap_or("us-east-1").to_owned();
         if !is_plain_name(&region) {
             fail!(
@@ -112,147 +70,146 @@ impl Bucket {
             );
         }
         // One's own region says nothing of where somebody else's bucket is.
-        if server.is_none() || configured.is_none() {
-            region = region_of(&url_in(&region), transport)?.unwrap_or(region);
+        if endpoint.is_none() || configured.is_none() {
+            region = region_of(&url_in(&region), &transport)?.unwrap_or(region);
         }
-        let url = url_in(&region);
 
+        let (mut credentials, mut read_only_reason) = (None, None);
+        if !settings.is_on("AWS_SKIP_SIGNATURE") {
+            match AwsIssuer::find(settings, &profile, &region, &transport) {
+                Some(issuer) => credentials = Some(Credentials::new(Issuer::Aws(issuer))),
+                None => {
+                    read_only_reason = Some(
+                        "no credentials were found; set AWS_ACCESS_KEY_ID and \
+                         AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
+                    );
+                }
+            }
+        }
         let requester_pays = settings.get("AWS_REQUEST_PAYER") == Some("requester")
             || settings.is_on("AWS_REQUEST_PAYER");
-        let mut builder = AmazonS3Builder::new()
-            .with_bucket_name(name)
-            .with_region(&region)
-            // In this style the endpoint is taken as the whole address of the bucket.
-            .with_virtual_hosted_style_request(true)
-            .with_endpoint(&url)
-            .with_skip_signature(anonymous)
-            .with_request_payer(requester_pays)
-            .with_disable_bulk_delete(true)
-            .with_retry(no_retries())
-            .with_http_connector(transport.clone());
-        for variable in PASSED_ON
-            .iter()
-            .chain(CONTAINER.iter().filter(|_| settings.instance_metadata))
-        {
-            if let (Some(value), Ok(key)) = (
-                settings.get(variable),
-                variable.to_ascii_lowercase().parse(),
-            ) {
-                builder = builder.with_config(key, value);
-            }
-        }
-        // Given no credentials at all, the builder would fall back on instance metadata.
-        let blank = || AwsCredential {
-            key_id: String::new(),
-            secret_key: String::new(),
-            token: None,
-        };
-        if let Some(keys) = keys.or_else(|| anonymous.then(blank)) {
-            builder = builder.with_credentials(Arc::new(StaticCredentialProvider::new(keys)));
-        }
-        let store = builder
-            .build()
-            .map_err(|cause| error!(Invalid, "{cause}; correct the AWS_ variables"))?;
-        let credentials = store.credentials().clone();
-        Ok(Self {
-            store: Box::new(store),
-            url,
-            endpoint: server,
-            is_google: false,
-            read_only_reason: (anonymous && !unsigned).then_some(
-                "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
-            ),
-            signer: if anonymous { Signer::Anonymous } else { Signer::Aws { credentials, region, requester_pays } },
-        })
-    }
-
-    pub(super) fn gcs(name: &str, settings: &Settings, transport: &Transport) -> Result<Self> {
-        const KEY_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
-        const GOOGLE: &str = "https://storage.googleapis.com";
-        let server = settings
-            .fixed_endpoint
-            .as_ref()
-            .map_or(settings.get("GOOGLE_BASE_URL"), Option::as_deref)
-            .unwrap_or(GOOGLE);
-        let server = endpoint(server, "GOOGLE_BASE_URL")?;
-        let unsigned = settings.is_on("GOOGLE_SKIP_SIGNATURE");
-        let token = settings
-            .get("GOOGLE_BEARER_TOKEN")
-            .map(credential)
-            .transpose()?;
-        let file = settings.file(
-            KEY_FILE,
-            ".config/gcloud/application_default_credentials.json",
-        );
-        let file = file
-            .filter(|path| settings.get(KEY_FILE).is_some() || path.exists())
-            .unwrap_or_default();
-        let has_file = !file.as_os_str().is_empty();
-        let anonymous = unsigned || !(token.is_some() || has_file || settings.instance_metadata);
-
-        let mut builder = GoogleCloudStorageBuilder::new()
-            .with_bucket_name(name)
-            .with_base_url(&server)
-            .with_skip_signature(anonymous)
-            .with_retry(no_retries())
-            .with_http_connector(transport.clone());
-        // Given no credentials at all, the builder would fall back on instance metadata.
-        if let Some(bearer) = token.or_else(|| anonymous.then(String::new)) {
-            builder =
-                builder.with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential {
-                    bearer,
-                })));
-        } else if has_file {
-            builder = builder.with_application_credentials(file.to_string_lossy());
-        }
-        // The cause may quote the file, and the variable may hold a key where a path belongs.
-        let store = builder.build().map_err(|_| {
-            error!(Invalid, "Google's credentials cannot be read; set {KEY_FILE} to the path of a service account's or user's JSON file")
-        })?;
-        Ok(Self {
-            url: format!("{server}/{name}"),
-            endpoint: (server != GOOGLE).then_some(server),
-            is_google: true,
-            read_only_reason: (anonymous && !unsigned)
-                .then_some("no credentials were found; set GOOGLE_APPLICATION_CREDENTIALS"),
-            signer: if anonymous {
-                Signer::Anonymous
-            } else {
-                Signer::Google(store.credentials().clone())
-            },
-            store: Box::new(store),
-        })
-    }
-
-    pub(super) async fn sign(&self, request: &mut HttpRequest) -> Result<(), Failure> {
-        match &self.signer {
-            Signer::Anonymous => {}
-            Signer::Aws {
-                credentials,
+        let bucket = Self {
+            url: url_in(&region),
+            endpoint,
+            api: Api::S3 {
                 region,
                 requester_pays,
-            } => {
-                let keys = credentials
-                    .get_credential()
-                    .await
-                    .map_err(Failure::of_login)?;
-                AwsAuthorizer::new(&keys, "s3", region)
-                    .with_request_payer(*requester_pays)
-                    .try_authorize(request, None)?;
+            },
+            credentials,
+            read_only_reason,
+            encryption: encryption_headers(settings)?,
+        };
+        Ok((bucket, transport))
+    }
+
+    pub(super) fn google(name: &str, settings: &Settings) -> Result<(Self, Transport)> {
+        let transport = Transport::for_bucket(settings, None)?;
+        let server = match &settings.endpoint {
+            Endpoint::FromEnvironment => settings.get("GOOGLE_BASE_URL"),
+            Endpoint::Recorded(endpoint) => endpoint.as_deref(),
+        };
+        let server = parse_endpoint(server.unwrap_or(GOOGLE), "GOOGLE_BASE_URL")?;
+        let (mut credentials, mut read_only_reason) = (None, None);
+        if !settings.is_on("GOOGLE_SKIP_SIGNATURE") {
+            match GoogleIssuer::find(settings, &transport) {
+                Some(issuer) => credentials = Some(Credentials::new(Issuer::Google(issuer))),
+                None => {
+                    read_only_reason =
+                        Some("no credentials were found; set GOOGLE_APPLICATION_CREDENTIALS");
+                }
             }
-            Signer::Google(credentials) => {
-                let token = credentials
-                    .get_credential()
-                    .await
-                    .map_err(Failure::of_login)?;
-                let value = HeaderValue::try_from(format!("Bearer {}", token.bearer));
-                let value = value
-                    .map_err(|_| error!(Denied, "Google's token is malformed; log in again"))?;
+        }
+        let bucket = Self {
+            url: format!("{server}/{name}"),
+            endpoint: (server != GOOGLE).then_some(server),
+            api: Api::Google,
+            credentials,
+            read_only_reason,
+            encryption: HeaderMap::new(),
+        };
+        Ok((bucket, transport))
+    }
+
+    pub(super) fn is_google(&self) -> bool {
+        matches!(self.api, Api::Google)
+    }
+
+    /// `digest` is the SHA-256 of the request's body, if it has one.
+    pub(super) fn sign(
+        &self,
+        request: &mut HttpRequest,
+        secret: &Secret,
+        digest: Option<&[u8]>,
+    ) -> Result<(), Failure> {
+        match (secret, &self.api) {
+            (
+                Secret::AwsKeys(keys),
+                Api::S3 {
+                    region,
+                    requester_pays,
+                },
+            ) => {
+                AwsAuthorizer::new(keys, "s3", region)
+                    .with_request_payer(*requester_pays)
+                    .try_authorize(request, digest)?;
+            }
+            (Secret::BearerToken(token), _) => {
+                let value = HeaderValue::try_from(format!("Bearer {token}"));
+                let value = value.map_err(http::Error::from)?;
                 request.headers_mut().insert(AUTHORIZATION, value);
+            }
+            (Secret::AwsKeys(_), Api::Google) => {
+                return Err(error!(Invalid, "gs:// takes no AWS keys; write s3://").into());
             }
         }
         Ok(())
     }
+}
+
+/// Whether a bucket or region can stand in a URL as it is.
+pub(super) fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+}
+
+fn s3_endpoint(settings: &Settings, profile: &Profile) -> Result<Option<String>> {
+    let text = match &settings.endpoint {
+        // The user allowed it when it was recorded, encrypted or not.
+        Endpoint::Recorded(endpoint) => return Ok(endpoint.clone()),
+        Endpoint::FromEnvironment => settings
+            .get("AWS_ENDPOINT_URL_S3")
+            .or(settings.get("AWS_ENDPOINT_URL"))
+            .or(profile.get("endpoint_url"))
+            .or(settings.get("AWS_ENDPOINT")),
+    };
+    let Some(text) = text else { return Ok(None) };
+    let endpoint = parse_endpoint(text, "AWS_ENDPOINT_URL")?;
+    if endpoint.starts_with("http:") && !settings.is_on("AWS_ALLOW_HTTP") {
+        fail!(
+            Invalid,
+            "the endpoint is not encrypted; use https://, or set AWS_ALLOW_HTTP=true"
+        );
+    }
+    Ok(Some(endpoint))
+}
+
+/// A server's address in one spelling, with no slash at its end.
+fn parse_endpoint(text: &str, variable: &str) -> Result<String> {
+    if let Ok(url) = Url::parse(text)
+        && matches!(url.scheme(), "http" | "https")
+        && url.username().is_empty()
+        && url.password().is_none()
+        && url.query().is_none()
+        && url.fragment().is_none()
+    {
+        return Ok(url.as_str().trim_end_matches('/').to_owned());
+    }
+    fail!(
+        Invalid,
+        "write {variable} as https://HOST[:PORT], with no login or query"
+    )
 }
 
 fn aws_url(bucket: &str, region: &str) -> String {
@@ -262,69 +219,42 @@ fn aws_url(bucket: &str, region: &str) -> String {
         "amazonaws.com"
     };
     // Other names are no host names, or not ones that Amazon's certificate covers.
-    if bucket
+    let is_host_name = bucket
         .bytes()
-        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-        && !bucket.starts_with("xn--")
-    {
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if is_host_name && !bucket.starts_with("xn--") {
         format!("https://{bucket}.s3.{region}.{domain}")
     } else {
         format!("https://s3.{region}.{domain}/{bucket}")
     }
 }
 
-fn aws_keys(settings: &Settings, profile: &Profile) -> Result<Option<AwsCredential>> {
-    let names = [
-        "AWS_ACCESS_KEY_ID",
-        "AWS_SECRET_ACCESS_KEY",
-        "AWS_SESSION_TOKEN",
-    ];
-    let mut values = names.map(|name| settings.get(name));
-    if values[0].or(values[1]).is_none() {
-        if let Some(key) = ["role_arn", "sso_account_id", "credential_process"]
-            .iter()
-            .find(|key| profile.contains_key(**key))
-        {
-            fail!(
-                Unsupported,
-                "AWS profiles with {key} are not supported; run `eval \"$(aws configure export-credentials --format env)\"`, \
-                 or set AWS_SKIP_SIGNATURE=true for public data"
-            );
+fn encryption_headers(settings: &Settings) -> Result<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    for (variable, name) in ENCRYPTION {
+        if let Some(text) = settings.get(variable) {
+            let value = HeaderValue::from_str(text)
+                .map_err(|_| error!(Invalid, "{variable} holds a control character; correct it"))?;
+            headers.insert(name, value);
         }
-        values = names.map(|name| profile.get(&name.to_ascii_lowercase()).map(String::as_str));
     }
-    match values {
-        [None, None, _] => Ok(None),
-        [Some(key_id), Some(secret_key), token] => Ok(Some(AwsCredential {
-            key_id: credential(key_id)?,
-            secret_key: secret_key.to_owned(),
-            token: token.map(credential).transpose()?,
-        })),
-        _ => fail!(
-            Invalid,
-            "only one of {} and {} is set; set both or neither",
-            names[0],
-            names[1]
-        ),
-    }
+    Ok(headers)
 }
 
 /// S3 names a bucket's region even when it refuses or redirects the request.
 fn region_of(url: &str, transport: &Transport) -> Result<Option<String>> {
-    let region = transport.persist(async || {
+    let region = transport.run(async || {
         let request = http::Request::head(url).body(HttpRequestBody::empty())?;
         let reply = transport.exchange(request).await?;
-        let region = reply
-            .headers()
-            .get("x-amz-bucket-region")
-            .and_then(|value| value.to_str().ok());
-        let region = region
-            .filter(|region| is_plain_name(region))
-            .map(str::to_owned);
-        match transport.accept(reply).await {
-            Err(failure) if failure.may_pass => Err(failure),
-            _ => Ok(region),
+        let region = header(reply.headers(), "x-amz-bucket-region");
+        let region = region.filter(|name| is_plain_name(name)).map(str::to_owned);
+        if !reply.status().is_success() {
+            let failure = transport.failure_of(reply).await;
+            if failure.may_pass {
+                return Err(failure);
+            }
         }
+        Ok(region)
     });
     region.map_err(|failure| failure.error)
 }

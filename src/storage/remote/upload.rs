@@ -1,31 +1,48 @@
-//! Replaces an object with one conditional PUT. `object_store`'s multipart uploads have no conditions.
+//! Replaces an object with one conditional PUT.
+//!
+//! The replacement is stored as the old object was: with its `Content-Encoding`, its other headers
+//! and its ACL. Before the first upload, a scratch object shows whether the server honours conditions.
 
 use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 
-use bytes::Bytes;
-use object_store::path::Path;
-use object_store::{PutMode, PutPayload, UpdateVersion};
-use reqwest::StatusCode;
-use ring::digest::{Context, SHA256};
-use tempfile::SpooledData;
+use lru::LruCache;
+use parking_lot::Mutex;
+use reqwest::Method;
+use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderValue};
+use ring::digest::{Context, Digest, SHA256};
 
-use super::RemoteStorage;
+use super::acl::{Acl, Acls};
 use super::bucket::Bucket;
-use super::transport::{Failure, found};
+use super::client::{Body, Client, Request};
+use super::encoding::Encoding;
+use super::failure::Failure;
+use super::transport::header;
+use super::{RemoteStorage, staging};
 use crate::error::{IoContext, Kind, Result, error, fail};
 use crate::limits::MAX_UPLOAD_BYTES;
-use crate::storage::{Part, Receipt, Replacement, Storage, Version};
+use crate::storage::{Part, Receipt, Replacement, Storage, Version, conflict, join};
 
-/// A larger object is staged in an unlinked file.
-const IN_MEMORY_BYTES: usize = 1 << 20;
-/// The transport sees progress piece by piece.
-const PIECE_BYTES: usize = 64 << 10;
-const READ_BACK_BYTES: u64 = 8 << 20;
 pub(super) const PROBE_PREFIX: &str = ".slicefs-probe-";
+const READ_BACK_BYTES: u64 = 8 << 20;
+const REMEMBERED_OBJECTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// Metadata of the user's own is not among these, since it often holds a checksum of the old content.
+const KEPT_HEADERS: [&str; 9] = [
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+    "x-amz-server-side-encryption",
+    "x-amz-server-side-encryption-aws-kms-key-id",
+    "x-amz-storage-class",
+    "x-goog-storage-class",
+];
 
 /// What the server makes of a conditional PUT.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Conditions {
+enum Conditions {
     Honoured,
     /// MinIO lets a PUT with `If-Match` bring a deleted object back.
     IgnoredIfAbsent,
@@ -33,213 +50,313 @@ pub(super) enum Conditions {
     Unused,
 }
 
-impl RemoteStorage {
-    pub(super) fn upload(&self, key: &str, replacement: Replacement) -> Result<Version> {
-        let (bucket, path) = self.bucket(key, "write")?;
-        if let Some(reason) = bucket.read_only_reason {
-            fail!(ReadOnly, "{}: {reason}", self.address(key));
-        }
-        let conditions = self.conditions(bucket, key)?;
-        let must_look = match conditions {
-            Conditions::Honoured => false,
-            Conditions::IgnoredIfAbsent => replacement.expected.is_some(),
-            Conditions::Unused => true,
-        };
-        if must_look && self.stat(key)?.map(|stat| stat.version).as_ref() != replacement.expected {
-            fail!(
-                Conflict,
-                "{}: another writer keeps changing it; try again",
-                self.address(key)
-            );
-        }
-        let mode = if conditions == Conditions::Unused {
-            PutMode::Overwrite
+#[derive(Clone, Copy)]
+enum Condition<'a> {
+    Always,
+    IfAbsent,
+    IfVersion(&'a Version),
+}
+
+pub(super) struct Uploader {
+    conditions: OnceLock<Conditions>,
+    /// Held while `conditions` is being found out.
+    probing: Mutex<()>,
+    /// The headers to keep, of objects that were looked at lately. A writer looks before it
+    /// replaces, so this saves asking twice.
+    headers: Mutex<LruCache<String, (Version, HeaderMap)>>,
+    acls: Acls,
+}
+
+impl Uploader {
+    pub(super) fn new(is_single_writer: bool) -> Self {
+        let conditions = if is_single_writer {
+            OnceLock::from(Conditions::Unused)
         } else {
-            on_condition(replacement.expected)
+            OnceLock::new()
+        };
+        Self {
+            conditions,
+            probing: Mutex::new(()),
+            headers: Mutex::new(LruCache::new(REMEMBERED_OBJECTS)),
+            acls: Acls::default(),
+        }
+    }
+
+    pub(super) fn remember(&self, key: &str, version: &Version, headers: &HeaderMap) {
+        let kept = (version.clone(), kept_headers(headers));
+        self.headers.lock().put(key.to_owned(), kept);
+    }
+
+    pub(super) fn replace(
+        &self,
+        storage: &RemoteStorage,
+        bucket: &Bucket,
+        key: &str,
+        replacement: Replacement,
+    ) -> Result<Version> {
+        let client = &storage.client;
+        let conditions = self.conditions(storage, bucket, key)?;
+        let mut headers = self.old_headers(storage, key, replacement.expected, conditions)?;
+        let encoding = Encoding::of(&headers, key);
+        let encoding = encoding.map_err(|error| error.within(client.address(key)))?;
+        if !bucket.encryption.is_empty() {
+            headers.remove("x-amz-server-side-encryption-aws-kms-key-id");
+            headers.extend(bucket.encryption.clone());
+        }
+        let acl = match replacement.expected {
+            Some(_) => self.acls.read(client, key)?,
+            None => Acl::default(),
         };
 
-        // Unlike /tmp, /var/tmp is hardly ever in memory.
-        let directory = std::env::var_os("TMPDIR")
-            .filter(|path| !path.is_empty())
-            .unwrap_or("/var/tmp".into());
-        let mut staged = tempfile::spooled_tempfile_in(IN_MEMORY_BYTES, &directory);
+        let mut staged = staging::file();
         (replacement.write)(&mut staged)?;
-        let body = match staged.into_inner() {
-            SpooledData::InMemory(cursor) => Bytes::from(cursor.into_inner()),
-            SpooledData::OnDisk(file) => {
-                // SAFETY: the file has no name and this is its only descriptor, so nothing changes it.
-                let mapping = unsafe { memmap2::Mmap::map(&file) };
-                Bytes::from_owner(mapping.at(directory.display())?)
-            }
-        };
-        if body.len() as u64 > MAX_UPLOAD_BYTES {
+        let mut body = Body::new(staging::into_bytes(staged)?);
+        if body.bytes.len() as u64 > MAX_UPLOAD_BYTES {
             fail!(
                 TooLarge,
                 "{}: one upload holds at most 5 GiB; use smaller shards",
-                self.address(key)
+                client.address(key)
             );
         }
-        let mut hash = Context::new(&SHA256);
-        hash.update(&body);
-        let receipt = receipt_of(body.len() as u64, hash);
+        let receipt = receipt_of(body.bytes.len() as u64, body.digest);
+        if let Some(encoding) = encoding {
+            body = encode(&body, encoding)?;
+        }
         (replacement.staged)(receipt.clone());
 
-        let payload: PutPayload = body
-            .chunks(PIECE_BYTES)
-            .map(|piece| body.slice_ref(piece))
-            .collect();
+        let condition = match (conditions, replacement.expected) {
+            (Conditions::Unused, _) => Condition::Always,
+            (_, None) => Condition::IfAbsent,
+            (_, Some(version)) => Condition::IfVersion(version),
+        };
         let mut attempts = 0;
-        let outcome = self.request(key, async || {
+        let outcome = client.transport.run(async || {
             attempts += 1;
-            put(bucket, &path, payload.clone(), mode.clone()).await
+            let mut with_acl = headers.clone();
+            with_acl.extend(acl.headers.clone());
+            match put(client, key, &body, condition, with_acl).await {
+                Err(failure) if !acl.headers.is_empty() && failure.has_status(&[400, 403]) => {
+                    let version = put(client, key, &body, condition, headers.clone()).await?;
+                    self.acls.warn(client, key, &failure);
+                    Ok(version)
+                }
+                outcome => outcome,
+            }
         });
-        match outcome {
+        let version = match outcome.map_err(|failure| client.explain(key, failure)) {
             // The rival may be an earlier attempt whose answer was lost.
             Err(error) if error.kind() == Kind::Conflict && attempts > 1 => {
-                self.version_holding(key, &receipt)?.ok_or(error)
+                version_holding(storage, key, &receipt)?.ok_or(error)?
             }
-            outcome => outcome,
-        }
+            outcome => outcome?,
+        };
+        self.acls.complete(client, key, acl, &version);
+        Ok(version)
     }
 
-    /// The object's version, if its content is what the receipt describes.
-    pub(super) fn version_holding(&self, key: &str, receipt: &Receipt) -> Result<Option<Version>> {
-        let stat = self
-            .stat(key)?
-            .filter(|stat| receipt.0.starts_with(&format!("{}-", stat.len)));
-        let Some(stat) = stat else { return Ok(None) };
-        let mut hash = Context::new(&SHA256);
-        for start in (0..stat.len).step_by(READ_BACK_BYTES as usize) {
-            match self.get(key, Part::Range(start..start + READ_BACK_BYTES))? {
-                Some(fetched) if fetched.stat.version == stat.version => {
-                    hash.update(&fetched.bytes)
-                }
-                _ => return Ok(None),
-            }
+    /// The headers to keep from the object that is replaced. Where the PUT's condition cannot be
+    /// relied on, this also checks that object's version.
+    fn old_headers(
+        &self,
+        storage: &RemoteStorage,
+        key: &str,
+        expected: Option<&Version>,
+        conditions: Conditions,
+    ) -> Result<HeaderMap> {
+        if expected.is_none() && conditions != Conditions::Unused {
+            return Ok(HeaderMap::new());
         }
-        Ok((receipt_of(stat.len, hash) == *receipt).then_some(stat.version))
+        if conditions == Conditions::Honoured
+            && let Some((version, headers)) = self.headers.lock().pop(key)
+            && expected == Some(&version)
+        {
+            return Ok(headers);
+        }
+        let (version, headers) = storage.look_at(key)?.unzip();
+        if version.as_ref() != expected {
+            return Err(conflict(storage.address(key)));
+        }
+        Ok(kept_headers(&headers.unwrap_or_default()))
     }
 
-    /// Before the first upload, tries false conditions on a scratch object. It lies beside `key`,
-    /// since credentials are often good for one prefix only.
-    fn conditions(&self, bucket: &Bucket, key: &str) -> Result<Conditions> {
-        // A plain lock would queue every thread behind the others' waits for a dead server.
-        let patience = self.transport.timeout;
-        let mut known = self.request(key, async || {
-            self.conditions
-                .try_lock_for(patience)
-                .ok_or(self.transport.silence())
-        })?;
-        if let Some(conditions) = *known {
-            return Ok(conditions);
+    fn conditions(
+        &self,
+        storage: &RemoteStorage,
+        bucket: &Bucket,
+        key: &str,
+    ) -> Result<Conditions> {
+        if let Some(conditions) = self.conditions.get() {
+            return Ok(*conditions);
         }
-        let name = format!("{PROBE_PREFIX}{:x}", RandomState::new().hash_one(key));
-        let scratch = crate::storage::join(
-            key.rsplit_once('/').map_or("", |(directory, _)| directory),
-            &name,
-        );
-        let (_, path) = self.bucket(&scratch, "write")?;
-        let is_taken = |mode: PutMode| {
-            self.request(key, async || {
-                match put(
-                    bucket,
-                    &path,
-                    PutPayload::from_static(b"probe"),
-                    mode.clone(),
-                )
-                .await
-                {
-                    Err(failure) if failure.error.kind() == Kind::Conflict => Ok(false),
-                    Err(failure) if failure.status == Some(StatusCode::NOT_IMPLEMENTED) => Ok(true),
-                    outcome => outcome.map(|_| true),
-                }
-            })
-        };
-        let never = Version(
-            if bucket.is_google {
-                "1"
-            } else {
-                "\"00000000000000000000000000000000\""
-            }
-            .into(),
-        );
-        is_taken(PutMode::Overwrite)?;
-        let is_careless = is_taken(on_condition(None))? || is_taken(on_condition(Some(&never)))?;
-        // Credentials that cannot delete are no reason not to write.
-        let remove = || {
-            self.delete(&scratch)
-                .unwrap_or_else(|error| log::warn!("a scratch object is left: {error}"))
-        };
-        remove();
-        if is_careless {
-            fail!(
-                Unsupported,
-                "{}: this server does not honour conditional writes, so two writers could undo each other; \
-                 if nothing else writes here, set SLICEFS_SINGLE_WRITER=true",
-                self.address(key)
-            );
+        // Another thread's probe may be stuck beside another dataset. Then we make our own.
+        let _probing = self.probing.try_lock_for(storage.client.transport.timeout);
+        if let Some(conditions) = self.conditions.get() {
+            return Ok(*conditions);
         }
-        if is_taken(on_condition(Some(&never)))? {
-            remove();
-            return Ok(*known.insert(Conditions::IgnoredIfAbsent));
-        }
-        Ok(*known.insert(Conditions::Honoured))
+        let found = probe_conditions(storage, bucket, key)?;
+        Ok(*self.conditions.get_or_init(|| found))
     }
 }
 
-fn on_condition(expected: Option<&Version>) -> PutMode {
-    match expected.map(|version| version.0.to_string()) {
-        None => PutMode::Create,
-        // S3 looks at the first and Google at the second.
-        Some(version) => PutMode::Update(UpdateVersion {
-            e_tag: Some(version.clone()),
-            version: Some(version),
-        }),
+/// Tries false conditions on a scratch object. It lies beside `key`, since credentials are often
+/// good for one prefix only.
+fn probe_conditions(storage: &RemoteStorage, bucket: &Bucket, key: &str) -> Result<Conditions> {
+    let client = &storage.client;
+    let folder = key.rsplit_once('/').map_or("", |(folder, _)| folder);
+    let name = format!("{PROBE_PREFIX}{:x}", RandomState::new().hash_one(key));
+    let scratch = join(folder, &name);
+    let body = Body::new("probe".into());
+    let is_taken = |condition: Condition| {
+        let attempt = async || {
+            put(
+                client,
+                &scratch,
+                &body,
+                condition,
+                bucket.encryption.clone(),
+            )
+            .await
+        };
+        match client.transport.run(attempt) {
+            Ok(_) => Ok(true),
+            Err(failure) if failure.error.kind() == Kind::Conflict => Ok(false),
+            // "Not implemented" is no better than ignoring the condition.
+            Err(failure) if failure.has_status(&[501]) => Ok(true),
+            Err(failure) => Err(client.explain(key, failure)),
+        }
+    };
+    let remove = || {
+        // Credentials that cannot delete are no reason not to write.
+        if let Err(error) = storage.delete(&scratch) {
+            log::warn!("a scratch object is left: {error}");
+        }
+    };
+    let wrong_version = if bucket.is_google() {
+        Version("1".into())
+    } else {
+        Version("\"00000000000000000000000000000000\"".into())
+    };
+    let never = Condition::IfVersion(&wrong_version);
+
+    is_taken(Condition::Always)?;
+    let ignores_conditions = is_taken(Condition::IfAbsent)? || is_taken(never)?;
+    remove();
+    if ignores_conditions {
+        fail!(
+            Unsupported,
+            "{}: this server does not honour conditional writes, so two writers could undo each \
+             other; if nothing else writes here, set SLICEFS_SINGLE_WRITER=true",
+            client.address(key)
+        );
     }
+    match is_taken(never) {
+        Ok(true) => {
+            remove();
+            Ok(Conditions::IgnoredIfAbsent)
+        }
+        // To a writer who may not list, S3 says 403 for "no such object".
+        Err(error) if error.kind() != Kind::Denied => Err(error),
+        _ => Ok(Conditions::Honoured),
+    }
+}
+
+/// The object's version, if its content is what the receipt describes.
+pub(super) fn version_holding(
+    storage: &RemoteStorage,
+    key: &str,
+    receipt: &Receipt,
+) -> Result<Option<Version>> {
+    let Some(stat) = storage.stat(key)? else {
+        return Ok(None);
+    };
+    if !receipt.0.starts_with(&format!("{}-", stat.len)) {
+        return Ok(None);
+    }
+    let mut hash = Context::new(&SHA256);
+    for start in (0..stat.len).step_by(READ_BACK_BYTES as usize) {
+        match storage.get(key, Part::Range(start..start + READ_BACK_BYTES))? {
+            Some(fetched) if fetched.stat.version == stat.version => hash.update(&fetched.bytes),
+            _ => return Ok(None),
+        }
+    }
+    Ok((receipt_of(stat.len, hash.finish()) == *receipt).then_some(stat.version))
+}
+
+fn kept_headers(old: &HeaderMap) -> HeaderMap {
+    let mut kept = HeaderMap::new();
+    for name in KEPT_HEADERS {
+        // A copy, since the old value keeps the whole buffer of its connection alive.
+        if let Some(Ok(value)) = header(old, name).map(HeaderValue::from_str) {
+            kept.insert(name, value);
+        }
+    }
+    // An encoding that a proxy or the upload added on the way is not how the object is stored.
+    let is_added = header(old, "etag").is_some_and(|tag| tag.starts_with("W/"))
+        || header(old, "x-goog-stored-content-encoding") == Some("identity");
+    match Encoding::of(old, "") {
+        Ok(Some(encoding)) if !is_added => {
+            kept.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
+        }
+        _ => {
+            kept.remove(CONTENT_ENCODING);
+        }
+    }
+    kept
+}
+
+fn encode(plain: &Body, encoding: Encoding) -> Result<Body> {
+    let mut encoded = staging::file();
+    let mut encoder = encoding.encoder(&plain.bytes).at(encoding.name())?;
+    std::io::copy(&mut encoder, &mut encoded).at(staging::NAME)?;
+    Ok(Body::new(staging::into_bytes(encoded)?))
 }
 
 async fn put(
-    bucket: &Bucket,
-    path: &Path,
-    payload: PutPayload,
-    mode: PutMode,
+    client: &Client,
+    key: &str,
+    body: &Body,
+    condition: Condition<'_>,
+    mut headers: HeaderMap,
 ) -> Result<Version, Failure> {
-    let is_update = matches!(mode, PutMode::Update(_));
-    let outcome = bucket
-        .store
-        .put_opts(path, payload, mode.into())
-        .await
-        .map_err(Failure::from);
-    let stored = if is_update {
-        found(outcome)?
-    } else {
-        Some(outcome?)
+    let is_google = client.bucket().is_some_and(Bucket::is_google);
+    let condition_header = match (condition, is_google) {
+        (Condition::Always, _) => None,
+        (Condition::IfAbsent, false) => Some(("if-none-match", "*")),
+        (Condition::IfAbsent, true) => Some(("x-goog-if-generation-match", "0")),
+        (Condition::IfVersion(version), false) => Some(("if-match", &*version.0)),
+        (Condition::IfVersion(version), true) => Some(("x-goog-if-generation-match", &*version.0)),
     };
-    let stored =
-        stored.ok_or_else(|| error!(Conflict, "another writer has deleted it; try again"))?;
-    let version = if bucket.is_google {
-        stored.version
-    } else {
-        stored.e_tag
+    if let Some((name, value)) = condition_header {
+        headers.insert(name, value.parse().map_err(http::Error::from)?);
+    }
+    headers
+        .entry(CONTENT_TYPE)
+        .or_insert(HeaderValue::from_static("application/octet-stream"));
+    let request = Request {
+        headers,
+        body: Some(body),
+        ..Request::new(Method::PUT, key)
     };
-    Ok(Version(
-        version
-            .ok_or_else(|| {
-                error!(
-                    Io,
-                    "the server gave the upload no version; check the endpoint"
-                )
-            })?
-            .into(),
-    ))
+    let reply = match client.send(&request).await {
+        Err(failure) if failure.is_not_found() && matches!(condition, Condition::IfVersion(_)) => {
+            return Err(error!(Conflict, "another writer has deleted it; try again").into());
+        }
+        reply => reply?,
+    };
+    client.version_in(reply.headers()).ok_or_else(|| {
+        error!(
+            Io,
+            "the server gave the upload no version; check the endpoint"
+        )
+        .into()
+    })
 }
 
-fn receipt_of(len: u64, hash: Context) -> Receipt {
-    let digits: String = hash
-        .finish()
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    Receipt(format!("{len}-{digits}"))
+/// The length and the SHA-256 of the content, before any encoding.
+fn receipt_of(len: u64, digest: Digest) -> Receipt {
+    let mut text = format!("{len}-");
+    for byte in digest.as_ref() {
+        text += &format!("{byte:02x}");
+    }
+    Receipt(text)
 }

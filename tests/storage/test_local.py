@@ -1,0 +1,106 @@
+"""Local stores: locks on shared file systems, other writers' lock files, permissions and links."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tensorstore as ts
+import zarr
+from numpy.testing import assert_array_equal
+from support.harness import random_volume, read_volume, run, slicefs, wait_until
+
+OLD, NEW = (random_volume((8, 8, 8), "uint8", seed) for seed in (1, 2))
+
+
+@pytest.fixture(scope="module")
+def network_file_system(tmp_path_factory):
+    """`network_file_system(**variables)` gives the environment in which slicefs meets one."""
+    library = tmp_path_factory.mktemp("preload") / "network_file_system.so"
+    run("cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("network_file_system.c"), "-ldl")
+    return lambda **variables: os.environ | {"LD_PRELOAD": str(library)} | variables
+
+
+def write_store(path):
+    """It has one chunk, `0.0.0`, which is its voxels' bytes."""
+    zarr.create_array(path, data=OLD, chunks=OLD.shape, compressors=None, zarr_format=2)
+    return path
+
+
+def with_new_slices(*slices):
+    voxels = OLD.copy()
+    voxels[list(slices)] = NEW[list(slices)]
+    return voxels
+
+
+def test_a_lock_file_that_has_become_the_chunk_is_not_written(network_file_system, mount, tmp_path):
+    store = write_store(tmp_path / "a")
+    (store / "0.0.0.__lock").write_bytes(with_new_slices(5).tobytes())
+    mounted = mount(store, "--rw", env=network_file_system(LOCKS="stale"))
+    (mounted / "z0000.raw").write_bytes(NEW[0].tobytes())
+    mounted.unmount()
+    assert_array_equal(zarr.open_array(store)[:], with_new_slices(0, 5))
+
+
+def test_a_writer_that_holds_a_lock_file_without_locking_it_is_waited_for(network_file_system, mount, tmp_path):
+    store, attempts = write_store(tmp_path / "a"), tmp_path / "attempts"
+    attempts.touch()
+    mounted = mount(store, "--rw", env=network_file_system(LOCKS_LOG=str(attempts)))
+    with ThreadPoolExecutor() as pool, (store / "0.0.0.__lock").open("xb", buffering=0) as lock:
+        lock.write(with_new_slices(5).tobytes())
+        (mounted / "z0000.raw").write_bytes(NEW[0].tobytes())
+        unmounting = pool.submit(mounted.unmount)
+        wait_until(lambda: attempts.stat().st_size >= 3, 60)
+        assert (store / "0.0.0").read_bytes() == OLD.tobytes()
+        os.rename(lock.name, store / "0.0.0")
+        unmounting.result()
+    assert_array_equal(zarr.open_array(store)[:], with_new_slices(0, 5))
+
+
+def test_tensorstore_in_lockfile_mode_writes_the_same_chunk(mount, tmp_path):
+    store = write_store(tmp_path / "a")
+    context = ts.Context({"file_io_locking": {"mode": "lockfile"}})
+    rival = ts.open({"driver": "zarr", "kvstore": f"file://{store}/"}, context=context).result()
+    mounted = mount(store, "--rw")
+    writes = [rival[z].write(NEW[z]) for z in range(1, 8, 2)]
+    for z in range(0, 8, 2):
+        (mounted / f"z{z:04}.raw").write_bytes(NEW[z].tobytes())
+        mounted.sync()
+    for write in writes:
+        write.result()
+    assert_array_equal(zarr.open_array(store)[:], NEW)
+
+
+def test_without_locks_only_a_single_writer_may_write(network_file_system, tmp_path):
+    store = write_store(tmp_path / "a")
+    NEW[0].tofile(tmp_path / "slice")
+    environment = network_file_system(LOCKS="none")
+    assert "SLICEFS_SINGLE_WRITER" in slicefs("run", store, "--rw", "--", "true", env=environment).stderr
+    create = ["create", tmp_path / "b", "--shape", "2,3,4", "--dtype", "uint8"]
+    assert "has no locks" in slicefs(*create, env=environment, status=1).stderr
+    save = ["run", store, "--rw", "--", "cp", tmp_path / "slice", "{}/z0000.raw"]
+    assert "Read-only file system" in slicefs(*save, env=environment, status=1).stderr
+
+    (store / "0.0.0.__lock").write_text("left by a crash")
+    environment["SLICEFS_SINGLE_WRITER"] = "true"
+    assert not slicefs(*save, env=environment).stderr
+    assert_array_equal(zarr.open_array(store)[:], with_new_slices(0))
+    assert not list(store.glob("*lock"))
+
+
+def test_links_out_of_the_source_are_not_followed_for_other_users(mount, tmp_path):
+    source, private = tmp_path / "source", write_store(tmp_path / "private")
+    write_store(source / "own")
+    (source / "near").symlink_to("own")
+    (source / "far").symlink_to(private)
+    (write_store(source / "leaky") / "0.0.0").unlink()
+    (source / "leaky/0.0.0").symlink_to(private / "0.0.0")
+    for name in ["near", "far", "leaky"]:
+        assert slicefs("cat", source, f"{name}/volume.raw", text=False).stdout == OLD.tobytes()
+
+    mounted = mount(source, "--allow-other")
+    assert_array_equal(read_volume(mounted / "near"), OLD)
+    for name in ["far", "leaky"]:
+        with pytest.raises(OSError):
+            (mounted / name / "volume.raw").read_bytes()
+    assert "leads outside the source" in str(mounted.status()["errors"])

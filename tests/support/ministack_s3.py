@@ -1,0 +1,46 @@
+"""Serves the S3 of MiniStack on the listening socket whose descriptor is the argument, until standard input closes."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from hypercorn.asyncio import serve
+from hypercorn.config import Config
+from ministack.app import app
+
+Message = dict[str, Any]
+
+
+async def guarded(
+    scope: Message, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]
+) -> None:
+    if scope["type"] == "lifespan":
+        # MiniStack's own start would open more ports, and clear away Docker containers.
+        while True:
+            event = await receive()
+            await send({"type": f"{event['type']}.complete"})
+    # MiniStack lets anybody in.
+    if scope["path"].startswith("/private") and b"authorization" not in dict(scope["headers"]):
+        body = b"<Error><Code>AccessDenied</Code></Error>"
+        await send({"type": "http.response.start", "status": 403, "headers": [(b"content-length", b"%d" % len(body))]})
+        await send({"type": "http.response.body", "body": body})
+    else:
+        await app(scope, receive, send)
+
+
+def exit_with_parent() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    config = Config()
+    config.bind = [f"fd://{sys.argv[1]}"]
+    config.backlog = 1024
+    config.keep_alive_timeout = 3600
+    config.keep_alive_max_requests = 1 << 30
+    asyncio.run(serve(guarded, config))  # type: ignore[arg-type]
