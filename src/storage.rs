@@ -172,6 +172,12 @@ pub(crate) trait Storage: Send + Sync {
     /// Deleting what does not exist succeeds.
     fn delete(&self, key: &str) -> Result<()>;
 
+    /// Deletes an object on condition of its version; `Conflict` if it has another, or is gone.
+    /// Storage that cannot do that atomically deletes nothing, and gives `false`.
+    fn delete_if(&self, _key: &str, _expected: &Version) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Deletes `key` and everything under it, without following links.
     fn delete_tree(&self, key: &str) -> Result<()> {
         for entry in self.list(key)? {
@@ -333,6 +339,16 @@ fn linked_key(from: &str, target: &str, may_be_absolute: bool) -> Result<String>
 /// of a source. The place need not exist.
 pub(crate) fn open(source: &str) -> Result<(Arc<dyn Storage>, String)> {
     open_with(source, &Settings::from_environment())
+}
+
+/// Like [`open`], for a second place that the user has named, such as a folder of edits. If links
+/// are confined at all, those in this storage are confined to that place.
+pub(crate) fn open_root(place: &str) -> Result<(Arc<dyn Storage>, String)> {
+    let mut settings = Settings::from_environment();
+    if settings.policy.confined_to.is_some() {
+        settings.policy.confine_to(place)?;
+    }
+    open_with(place, &settings)
 }
 
 fn open_with(source: &str, settings: &Settings) -> Result<(Arc<dyn Storage>, String)> {

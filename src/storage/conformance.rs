@@ -255,6 +255,13 @@ fn local_files() {
     let directory = tempfile::tempdir().unwrap();
     let storage: &dyn Storage = &LocalStorage::new(directory.path());
     conforms(storage);
+
+    let old = storage.put_if("deleted", None, b"old").unwrap();
+    let new = storage.put_if("deleted", Some(&old), b"new").unwrap();
+    let refusal = |version| storage.delete_if("deleted", version).unwrap_err().kind();
+    assert_eq!(refusal(&old), Kind::Conflict);
+    assert!(storage.delete_if("deleted", &new).unwrap());
+    assert_eq!(refusal(&new), Kind::Conflict);
 }
 
 #[test]

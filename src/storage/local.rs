@@ -273,6 +273,17 @@ impl Storage for LocalStorage {
         Ok(())
     }
 
+    fn delete_if(&self, key: &str, expected: &Version) -> Result<bool> {
+        let path = self.path(key)?;
+        let _lock = self.lock(&path)?;
+        let current = found(&path, current_metadata(&path))?;
+        if current.as_ref().map(version_of).as_ref() != Some(expected) {
+            return Err(conflict(path.display()));
+        }
+        self.delete(key)?;
+        Ok(true)
+    }
+
     fn delete_tree(&self, key: &str) -> Result<()> {
         let path = self.path(key)?;
         let is_folder = path

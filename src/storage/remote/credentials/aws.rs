@@ -115,6 +115,9 @@ impl AwsIssuer {
                 path.to_string_lossy(),
             );
         }
+        if let Some(endpoint) = self.settings.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
+            builder = builder.with_metadata_endpoint(endpoint.trim_end_matches('/'));
+        }
         for variable in PASSED_ON {
             if let Some(value) = self.settings.get(variable) {
                 builder = builder.with_config(variable.to_ascii_lowercase().parse()?, value);
