@@ -6,6 +6,7 @@ mod create;
 mod daemon;
 mod demo;
 mod design;
+mod doctor;
 mod downsample;
 mod greeting;
 mod import;
@@ -60,6 +61,7 @@ enum Command {
     Import(import::Args),
     Downsample(downsample::Args),
     Demo(demo::Args),
+    Doctor(doctor::Args),
     Manuals(manuals::Args),
 }
 
@@ -82,6 +84,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Import(args) => import::run(args),
         Command::Downsample(args) => downsample::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Manuals(args) => manuals::run(args),
     }
 }
