@@ -156,9 +156,10 @@ def test_unusable_aws_credentials_are_explained_and_never_block_public_data(s3, 
 
 def test_a_404_for_strangers_is_not_an_absent_chunk_when_keys_have_expired(s3, mount, tmp_path):
     s3.hides_from_strangers = True
+    # From the start, so that the chunk cannot be fetched ahead.
+    s3.refuses = lambda key: "/c/0/" in key
     mounted = mount(add_store(s3, tmp_path), "--refresh", "3600")
     with (mounted / "a/z0000.raw").open("rb") as file:
-        s3.refuses = lambda key: "/c/0/" in key
         s3.keys = {}
         with pytest.raises(OSError) as failure:
             file.read()
@@ -251,3 +252,35 @@ def test_unusable_google_credentials_are_explained_and_never_block_public_data(g
         assert explanation in message and "hush" not in message
         google.is_public = True
         assert_readable(source)
+
+
+def assert_only_the_flag_asks_the_machine(cloud, source):
+    assert "no credentials were found" in slicefs("info", source, status=1).stderr
+    assert not {f"/{request.key}" for request in cloud.requests} & cloud.token_services.keys()
+    assert slicefs("cat", source, "a/volume.raw", "--instance-metadata", text=False).stdout == VOXELS.tobytes()
+
+
+def test_the_role_of_an_amazon_machine_is_used_and_renewed(s3, aws, mount, tmp_path):
+    """The environment names the stand-in as the machine's metadata service."""
+    write_profile(tmp_path, "")
+
+    def keys(headers, _):
+        if headers["X-aws-ec2-metadata-token"] != "session":
+            return None
+        (key_id,) = s3.keys
+        return {"AccessKeyId": key_id, "SecretAccessKey": "hush", "Token": "t", "Expiration": "2099-01-01T00:00:00Z"}
+
+    roles = "/latest/meta-data/iam/security-credentials/"
+    s3.token_services = {"/latest/api/token": lambda *_: "session", roles: lambda *_: "lab", f"{roles}lab": keys}
+    source = add_store(s3, tmp_path)
+    assert_only_the_flag_asks_the_machine(s3, source)
+    mounted = mount(source, "--instance-metadata")
+    s3.keys = {"second": "hush"}
+    assert reads(mounted / "b/z0000.raw")
+
+
+def test_the_account_of_a_google_machine_is_used(google, google_file, tmp_path):
+    """The environment names the stand-in as the machine's metadata service."""
+    path = "/computeMetadata/v1/instance/service-accounts/default/token"
+    google.token_services[path] = lambda *_: {"access_token": "token", "expires_in": 3600}
+    assert_only_the_flag_asks_the_machine(google, add_store(google, tmp_path))

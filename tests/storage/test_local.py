@@ -78,6 +78,7 @@ def test_without_locks_only_a_single_writer_may_write(network_file_system, tmp_p
     assert "SLICEFS_SINGLE_WRITER" in slicefs("run", store, "--rw", "--", "true", env=environment).stderr
     create = ["create", tmp_path / "b", "--shape", "2,3,4", "--dtype", "uint8"]
     assert "has no locks" in slicefs(*create, env=environment, status=1).stderr
+    assert "has no locks" in slicefs("doctor", store, "--rw", env=environment, status=1).stdout
     save = ["run", store, "--rw", "--", "cp", tmp_path / "slice", "{}/z0000.raw"]
     assert "Read-only file system" in slicefs(*save, env=environment, status=1).stderr
 

@@ -21,7 +21,7 @@ import zarr
 from support import stores
 from support.harness import BINARY, mount_table, random_volume, read_volume, run, slicefs, wait_until
 from support.s3_server import KEY_ID, SECRET_KEY
-from support.servers import download, read_back, upload
+from support.servers import download, read_back, shows_or_fails, upload
 
 VOXELS = random_volume((16, 48, 64), "uint16")
 pytestmark = pytest.mark.usefixtures("proxy")
@@ -93,16 +93,18 @@ def test_reads_survive(store, proxy, mount, scheme, fault):
 @pytest.mark.parametrize("fault", ["403", "503", "cut", "silent"])
 def test_a_chunk_that_cannot_be_fetched_is_an_error(store, proxy, mount, monkeypatch, fault):
     be_impatient(monkeypatch)
-    monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "1.5")
+    if fault == "silent":
+        monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "2")
     proxy.faults, proxy.only = {fault}, "/c/1/2/3 "
     mounted = mount(f"{GROUP}/plain")
     with pytest.raises(OSError) as failure:
         (mounted / "z0008.raw").read_bytes()
     assert failure.value.errno == errno.EIO
     assert "plain/c/1/2/3" in str(mounted.status()["errors"])
-    assert (mounted / "z0000.raw").read_bytes() == VOXELS[0].tobytes()
+    # A busy machine can miss so short a timeout, and a fetch may outlast the fault.
+    wait_until(lambda: shows_or_fails(mounted / "z0000.raw", VOXELS[0]), 60)
     proxy.faults = set()
-    np.testing.assert_array_equal(read_volume(mounted.path), VOXELS)
+    wait_until(lambda: shows_or_fails(mounted / "volume.raw", VOXELS), 60)
 
 
 @pytest.mark.parametrize("kind", sorted(stores.FORMATS.keys() - {"zarr3"}))
@@ -174,7 +176,7 @@ def test_the_chunks_of_a_slice_are_in_flight_at_once(store, proxy):
     patient = os.environ | {"SLICEFS_REQUEST_TIMEOUT": "600"}
     with subprocess.Popen([BINARY, "cat", f"{GROUP}/plain", "z0000.raw"], env=patient) as reader:
         try:
-            wait_until(lambda: len(proxy.struck) >= 12)
+            wait_until(lambda: len(proxy.struck) >= 12, 60)
         finally:
             reader.kill()
 

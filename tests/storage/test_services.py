@@ -1,7 +1,8 @@
 """What Amazon's, Google's and Microsoft's services do differently from a plain S3 server."""
 
-import errno
+import functools
 import gzip
+import math
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from numcodecs import Zstd
 from numpy.testing import assert_array_equal
 from support import stores
 from support.cloud import EVERYBODY, GOOGLE_OWNER, GOOGLE_PUBLIC
-from support.harness import random_volume, read_volume, slicefs
+from support.harness import random_volume, read_volume, slicefs, wait_until
+from support.servers import shows_or_fails
 
 VOXELS = random_volume((4, 16, 32), "uint16")
 CODINGS = {
@@ -49,7 +51,7 @@ def test_two_mounts_merge_their_slices_past_googles_cache(google, mount, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["zarr2", "precomputed", "n5"])
-def test_a_store_opens_where_absent_keys_give_403(s3, tmp_path, monkeypatch, kind):
+def test_a_store_opens_where_absent_keys_give_403(s3, tmp_path, kind):
     model = random_volume((8, 16, 16), "uint16")
     path = stores.FORMATS[kind](tmp_path / "a", model).relative_to(tmp_path / "a") / "volume.raw"
     s3.upload(tmp_path / "a", "a")
@@ -78,11 +80,14 @@ def test_only_the_flag_makes_403_an_absent_chunk(s3, mount, tmp_path):
 
 
 def test_lost_access_never_shows_as_the_fill_value(s3, mount, tmp_path):
-    """Each volume has one chunk, so nothing is fetched ahead. Access goes as that chunk is first asked for."""
-    plane = VOXELS[:1, :, :16]
+    """Access goes when a chunk is first asked for, by a read or by read-ahead, and returns so many requests later.
+
+    After one request, the check that follows the refusal succeeds. That alone must not make the chunk absent.
+    """
+    plane, outages = VOXELS[:1, :, :16], [1, 2, 3, 4, math.inf]
     zarr.create_group(tmp_path / "g", zarr_format=2)
-    for name in ["1", "2", "3", "100000"]:
-        write_array(tmp_path / "g" / name, plane, fill_value=7)
+    for requests in outages:
+        write_array(tmp_path / f"g/{requests}", plane, fill_value=7)
     s3.may_list = False
     mounted = mount(s3.upload(tmp_path / "g", "g"), "--absent-on-403", "--refresh", "3600")
 
@@ -98,18 +103,14 @@ def test_lost_access_never_shows_as_the_fill_value(s3, mount, tmp_path):
         s3.refuses = refuses
         return refused
 
-    for requests in [1, 2, 3, 100000]:
-        file = mounted / f"{requests}/z0000.raw"
-        file.stat()
+    for requests in outages:
         refused = lose_access(f"g/{requests}/0.0.0", requests)
-        try:
-            assert file.read_bytes() == plane.tobytes()
-            assert requests < 100000
-        except OSError as error:
-            assert error.errno == errno.EIO
+        reads = functools.partial(shows_or_fails, mounted / f"{requests}/z0000.raw", plane)
+        assert not reads() or requests < math.inf
         assert refused
         s3.refuses = lambda key: False
-        assert file.read_bytes() == plane.tobytes()
+        # A fetch that began during the outage may still be under way.
+        wait_until(reads, 60)
 
 
 def test_a_replacement_is_stored_as_the_old_object_was(cloud, mount, tmp_path):

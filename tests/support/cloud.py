@@ -73,7 +73,7 @@ class Cloud(http.server.ThreadingHTTPServer):
         self.ignores_suffix_ranges = False
         # By URL, if it is a dictionary.
         self.cache = None
-        # For a POST to each path, a function from its headers and body to JSON, or to None for a refusal.
+        # For each path, a function from a request's headers and body to text or JSON, or to None for a refusal.
         self.token_services = {}
 
     def __enter__(self):
@@ -120,7 +120,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.login = None
         with self.server.lock:
             try:
-                status, headers, body = self.issue_token(url.path) if self.command == "POST" else self.serve()
+                is_for_token = url.path in self.server.token_services
+                status, headers, body = self.issue_token(url.path) if is_for_token else self.serve()
             except Refusal as refusal:
                 status, code = refusal.args
                 headers, body = {}, f"<Error><Code>{code}</Code></Error>".encode()
@@ -138,7 +139,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         reply = self.server.token_services[path](self.headers, self.body.decode())
         if reply is None:
             raise Refusal(400, "")
-        return 200, {}, json.dumps(reply).encode()
+        return 200, {}, (reply if isinstance(reply, str) else json.dumps(reply)).encode()
 
     def serve(self):
         cloud = self.server

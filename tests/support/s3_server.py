@@ -101,7 +101,7 @@ class S3Server:
 
     def start_minio(self) -> None:
         if MINIO is None:
-            raise RuntimeError("MinIO is not installed; run contrib/install-s3-server")
+            raise RuntimeError("MinIO is not installed; run contrib/dev/install-s3-server")
         environment = {
             "HOME": str(self.directory),
             "MINIO_ROOT_USER": KEY_ID,

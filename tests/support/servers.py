@@ -1,5 +1,6 @@
 """Fixtures for stores behind servers. All of them listen on loopback."""
 
+import errno
 import os
 import select
 import socket
@@ -27,16 +28,19 @@ def minio(tmp_path_factory):
 
 @contextmanager
 def environment_for(port, monkeypatch, home):
-    """Leads every bucket to `port`, and to none of the user's own accounts.
+    """Leads every bucket and metadata service to `port`, and to none of the user's own accounts.
 
     A request for any other host ends at a socket on loopback, and fails the test.
     """
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "GCE_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     with socket.create_server(("127.0.0.1", 0)) as trap:
         environment = client_environment(port) | {
             "GOOGLE_BASE_URL": f"http://127.0.0.1:{port}",
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{port}",
+            "GCE_METADATA_HOST": f"127.0.0.1:{port}",
+            "GCE_METADATA_IP": f"127.0.0.1:{port}",
             "HOME": str(home),
             "ALL_PROXY": f"http://127.0.0.1:{trap.getsockname()[1]}",
             "NO_PROXY": "127.0.0.1",
@@ -86,3 +90,14 @@ def read_back(minio, prefix, driver="zarr3"):
     """What tensorstore finds in the public bucket."""
     kvstore = f"http://127.0.0.1:{minio.port}/public/{prefix}/"
     return ts.open({"driver": driver, "kvstore": kvstore}).result().read().result()
+
+
+def shows_or_fails(file, voxels):
+    """Whether the file could be read. It has to hold these voxels, or else fail with EIO."""
+    try:
+        shown = file.read_bytes()
+    except OSError as error:
+        assert error.errno == errno.EIO
+        return False
+    assert shown == voxels.tobytes()
+    return True
