@@ -1,9 +1,13 @@
 """Installing, mounting as an administrator or an ordinary user would, and what stands in their way."""
 
+import filecmp
 import json
 import os
+import re
 import shutil
+import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -232,3 +236,58 @@ def test_cargo_installs_the_packaged_crate(bare, build_folder, tmp_path):
     shutil.rmtree(tmp_path / archive.stem)
     bare.root("install installed/bin/slicefs /usr/local/bin")
     check_installed(bare)
+
+
+@pytest.fixture
+def cargo_that_has_built(tmp_path):
+    """An environment whose cargo answers a request to compile with the program under test, and is else the real one."""
+    metadata = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=PROJECT).stdout)
+    (package,) = metadata["packages"]
+    (target,) = [target for target in package["targets"] if target["kind"] == ["bin"]]
+    (tmp_path / "target/debug").mkdir(parents=True)
+    program = shutil.copy(BINARY, tmp_path / "target/debug/slicefs")
+    artifact = {"reason": "compiler-artifact", "package_id": package["id"], "target": target, "features": []}
+    artifact |= {"manifest_path": package["manifest_path"], "filenames": [str(program)], "executable": str(program)}
+    artifact |= {"fresh": True, "profile": {"opt_level": "0", "debuginfo": 0, "test": False}}
+    artifact["profile"] |= {"debug_assertions": True, "overflow_checks": True}
+    (tmp_path / "artifact.json").write_text(json.dumps(artifact) + "\n")
+    cargo = tmp_path / "bin/cargo"
+    cargo.parent.mkdir()
+    cargo.write_text(
+        f'#!/bin/sh\n[ "$1" = rustc ] && exec cat "{tmp_path}/artifact.json"\nexec "{shutil.which("cargo")}" "$@"\n'
+    )
+    cargo.chmod(0o755)
+    path = f"{cargo.parent}:{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "CARGO": str(cargo), "CARGO_TARGET_DIR": str(tmp_path / "target")}
+
+
+def test_the_wheel_and_the_files_of_a_release(cargo_that_has_built, tmp_path):
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    environment = cargo_that_has_built | {"MATURIN_PEP517_ARGS": "--profile dev --compression-method stored"}
+    flags = ["--no-build-isolation", "--no-deps", "--no-index", "--wheel-dir", tmp_path / "built"]
+    run(*pip, "wheel", *flags, PROJECT, env=environment, timeout=280)
+    (wheel,) = (tmp_path / "built").iterdir()
+    assert any(name.endswith("share/man/man1/slicefs-mount.1") for name in zipfile.ZipFile(wheel).namelist())
+    dist = tmp_path / "dist"
+    run(PROJECT / "contrib/release/build", "--wheel", wheel, dist, env=environment, timeout=280)
+    checked = run("sha256sum", "--check", "SHA256SUMS", cwd=dist).stdout
+    assert sorted(re.findall(r"\.(\w+): OK", checked)) == ["deb", "gz", "txt", "whl"]
+    licences = (dist / "THIRD-PARTY-LICENSES.txt").read_text()
+    assert all(text in licences for text in ["fuser v", "SNAPPY", "standard library", "Permission is hereby granted"])
+    assert "proptest" not in licences
+
+    fresh, unpacked = tmp_path / "fresh", tmp_path / "unpacked"
+    run(sys.executable, "-m", "venv", "--without-pip", fresh)
+    run(*pip, "--python", fresh / "bin/python", "install", "--no-index", dist / wheel.name)
+    unpacked.mkdir()
+    run("tar", "xf", *dist.glob("*.tar.gz"), "--strip-components=1", "-C", unpacked)
+    for prefix in [fresh, unpacked]:
+        assert filecmp.cmp(prefix / "bin/slicefs", BINARY, shallow=False)
+        assert (prefix / "share/doc/slicefs/THIRD-PARTY-LICENSES.txt").read_text() == licences
+        assert (prefix / "share/bash-completion/completions/slicefs").stat().st_size
+
+    stores.make_zarr3(tmp_path / "scan.zarr", VOLUME)
+    as_new_user = {"cwd": tmp_path, "env": {"PATH": f"{fresh}/bin:/usr/bin:/bin", "HOME": str(tmp_path)}}
+    assert run("man", "--where", "slicefs-mount", **as_new_user).stdout.startswith(str(fresh))
+    run("slicefs", "run", "scan.zarr", "--rw", "--", "cp", "{}/z0005.raw", "{}/z0000.raw", **as_new_user)
+    assert first_slice_is_now_the_last(tmp_path / "scan.zarr")

@@ -26,7 +26,7 @@ def test_fsx(flags, tmp_path, mount):
     weights = "close_open = 0\ntruncate = 0\nsendfile = 1\nposix_fadvise = 1\ncopy_file_range = 1"
     (tmp_path / "fsx.toml").write_text(f"blockmode = true\n[opsize]\nmax = 9000\n[weights]\n{weights}\n")
     fsx = PROJECT / "target/tools/fsx/bin/fsx"
-    assert fsx.exists(), "run contrib/install-fsx"
+    assert fsx.exists(), "run contrib/dev/install-fsx"
     for seed, file in enumerate(["volume.raw", name(3)]):
         run(fsx, "-f", tmp_path / "fsx.toml", "-P", tmp_path, "-N", 300, "-S", seed, mounted / file)
     left = read_volume(mounted.path)
