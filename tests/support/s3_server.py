@@ -57,9 +57,7 @@ class S3Server:
         self.start()
         statement = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": "arn:aws:s3:::public*"}
         policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]}).encode()
-        if not (
-            self.send("PUT", "private") and self.send("PUT", "public") and self.send("PUT", "public?policy=", policy)
-        ):
+        if not (self.send("GET", "private") and self.send("PUT", "public?policy=", policy)):
             self.kill()
             raise RuntimeError(f"the server refused to make the buckets; see {self.directory}/log")
         return self
@@ -80,6 +78,9 @@ class S3Server:
                 self.kill()
                 raise RuntimeError(f"the S3 server did not start: {(self.directory / 'log').read_text()}")
             time.sleep(0.05)
+        # Each time, because MiniStack forgets empty buckets. MinIO refuses to make one again.
+        for bucket in ["private", "public"]:
+            self.send("PUT", bucket)
 
     def launch(self, command: list[str], environment: dict[str, str], descriptors: tuple[int, ...] = ()) -> None:
         with (self.directory / "log").open("ab") as log:
