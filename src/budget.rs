@@ -23,7 +23,6 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use allocator::{release_free_memory, tune_allocator};
-#[allow(unused_imports)]
 pub(crate) use indexes::Indexes;
 
 /// How long an idle account waits while no other account gives anything back. The others may be
@@ -233,9 +232,8 @@ impl Account {
         }
     }
 
-    /// As [`Self::reserve`], but gives `None` after a short wait. It is for a caller that may lose
-    /// interest, and that passes the time of its first call.
-    pub(crate) fn reserve_waiting_since(&self, bytes: u64, began: Instant) -> Option<Reservation> {
+    /// One try for a caller that has waited since `began`. Gives `None` after a short wait.
+    fn reserve_waiting_since(&self, bytes: u64, began: Instant) -> Option<Reservation> {
         if let Some(reservation) = self.try_reserve(bytes) {
             return Some(reservation);
         }

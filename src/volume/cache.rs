@@ -14,6 +14,7 @@
 //! The cache has one lock. Nothing is reserved, freed or read from a disk under it.
 
 mod block;
+mod entries;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -81,6 +82,13 @@ pub(super) struct Found {
     pub(super) loads: Vec<Arc<Load>>,
 }
 
+/// A chunk that was cached as a block by itself before it was rewritten.
+pub(super) struct CachedChunk {
+    dataset: DatasetId,
+    block_id: u64,
+    pub(super) block: Block,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Counts {
     pub(super) memory_bytes: u64,
@@ -144,21 +152,25 @@ impl Cache {
         load.set_outcome(outcome);
     }
 
-    /// Adds a block whose voxels were the storage's at `asked`, or later.
-    pub(super) fn insert(
-        &self,
-        dataset: DatasetId,
-        grid: &Grid,
-        block: Block,
-        voxels: Voxels,
-        asked: Instant,
-    ) {
-        self.update(|table| table.insert(dataset, grid, block, &Arc::new(voxels), asked));
+    /// Withdraws those of `loads` that have not started, and that no other read waits for.
+    pub(super) fn cancel(&self, loads: Vec<Arc<Load>>) {
+        self.update(|table| {
+            for load in loads {
+                table.cancel(load);
+            }
+        });
     }
 
-    /// Whether this chunk is in memory as a block by itself.
-    pub(super) fn holds_chunk(&self, dataset: DatasetId, chunk: &[u64]) -> bool {
-        self.table.lock().holds_chunk(dataset, chunk)
+    /// `None` unless this chunk is cached as a block by itself.
+    pub(super) fn cached_chunk(&self, dataset: DatasetId, chunk: &[u64]) -> Option<CachedChunk> {
+        self.table.lock().cached_chunk(dataset, chunk)
+    }
+
+    /// Invalidates a chunk, and caches the `voxels` that the storage got at `asked` or later. They
+    /// are dropped if `old` has left the cache, since a later write may be what removed it.
+    pub(super) fn replace(&self, old: &CachedChunk, voxels: Voxels, asked: Instant) {
+        let voxels = Arc::new(voxels);
+        self.update(|table| table.replace(old, &voxels, asked));
     }
 
     /// Drops every block that holds some of a chunk that `region` touches.

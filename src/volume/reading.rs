@@ -73,6 +73,16 @@ pub(crate) struct Statistics {
     pub(crate) prefetch_unused_bytes: u64,
 }
 
+/// How many blocks of each form were loaded, and how often rows were lent.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PathsTaken {
+    pub(crate) strips: u64,
+    pub(crate) bands: u64,
+    pub(crate) spilled: u64,
+    pub(crate) lent: u64,
+}
+
 /// What the readers of all datasets share.
 pub(crate) struct Readers {
     threads: usize,
@@ -88,6 +98,8 @@ pub(crate) struct Readers {
     read_ahead: ReadAhead,
     chunks_decoded: Arc<AtomicU64>,
     datasets_opened: AtomicU64,
+    #[cfg(test)]
+    paths_taken: Mutex<PathsTaken>,
 }
 
 impl Readers {
@@ -111,6 +123,8 @@ impl Readers {
             read_ahead: ReadAhead::new(budget, pool),
             chunks_decoded: Arc::default(),
             datasets_opened: AtomicU64::new(0),
+            #[cfg(test)]
+            paths_taken: Mutex::default(),
         })
     }
 
@@ -125,6 +139,16 @@ impl Readers {
             prefetched_bytes: counts.prefetched_bytes,
             prefetch_unused_bytes: counts.unused_bytes,
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn paths_taken(&self) -> PathsTaken {
+        *self.paths_taken.lock()
+    }
+
+    #[cfg(test)]
+    fn note_path(&self, note: impl FnOnce(&mut PathsTaken)) {
+        note(&mut self.paths_taken.lock());
     }
 
     /// The journal comes first on the disk, and spilled blocks make way for it.

@@ -187,6 +187,10 @@ impl Load {
         self.started.set(now).ok().map(|()| now)
     }
 
+    pub(super) fn has_started(&self) -> bool {
+        self.started.get().is_some()
+    }
+
     pub(super) fn started_before(&self, time: Instant) -> bool {
         self.started.get().is_some_and(|started| *started < time)
     }

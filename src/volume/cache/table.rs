@@ -1,4 +1,4 @@
-//! The cache's data: which blocks hold each chunk, and the order in which blocks are evicted.
+//! All that the cache's lock guards: the blocks of every dataset, and their order of eviction.
 //!
 //! Every operation costs in proportion to the chunks that it is about, whatever else is cached.
 
@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
-use smallvec::SmallVec;
 
-use super::{Block, Counts, DatasetId, Found, Load, Piece, Purpose, Query, Source, Voxels};
+use super::entries::{Blocks, Entry, Prefetch};
+use super::{Block, CachedChunk, Counts, DatasetId, Found, Load, Piece, Purpose, Query, Source, Voxels};
 use crate::index::{Grid, Lattice, Position, Region, Run};
 
 /// Loaded blocks are evicted from three lists, since each runs short of something else.
@@ -32,127 +32,6 @@ impl Shelf {
 }
 
 type BlockKey = (DatasetId, u64);
-
-/// A block has voxels, a load, or both while the voxels are checked against the storage.
-struct Entry {
-    block: Block,
-    /// With the time at which the storage was asked.
-    loaded: Option<(Arc<Voxels>, Instant)>,
-    load: Option<Arc<Load>>,
-    /// A read waits for `load`, which therefore is in the queue that is served first.
-    is_urgent: bool,
-    prefetch: Prefetch,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Prefetch {
-    /// A read asked for the block, or has used it since.
-    None,
-    Loading {
-        is_used: bool,
-    },
-    Unused {
-        bytes: u64,
-    },
-}
-
-impl Entry {
-    fn new(block: Block) -> Self {
-        Self {
-            block,
-            loaded: None,
-            load: None,
-            is_urgent: false,
-            prefetch: Prefetch::None,
-        }
-    }
-
-    fn trusted_voxels(&self, query: &Query) -> Option<&Arc<Voxels>> {
-        let (voxels, asked) = self.loaded.as_ref()?;
-        let is_fresh = query.now.duration_since(*asked) < query.refresh
-            && query.not_before.is_none_or(|time| *asked >= time);
-        is_fresh.then_some(voxels)
-    }
-
-    fn has_load_for(&self, query: &Query) -> bool {
-        match (&self.load, query.not_before) {
-            (Some(load), Some(time)) => !load.started_before(time),
-            (load, _) => load.is_some(),
-        }
-    }
-}
-
-/// The blocks of one dataset.
-struct Blocks {
-    grid: Grid,
-    cells: Region,
-    /// In the order of their last use.
-    entries: LruCache<u64, Entry>,
-    /// By the number of a chunk within `cells`.
-    by_chunk: HashMap<u64, SmallVec<[u64; 2]>, foldhash::fast::FixedState>,
-}
-
-impl Blocks {
-    fn new(grid: &Grid) -> Self {
-        Self {
-            grid: grid.clone(),
-            cells: grid.cells(),
-            entries: LruCache::unbounded(),
-            by_chunk: HashMap::default(),
-        }
-    }
-
-    fn add(&mut self, id: u64, entry: Entry) {
-        for chunk in self.grid.cells_of(&entry.block.region).positions() {
-            let holders = self.by_chunk.entry(self.cells.number_of(&chunk));
-            holders.or_default().push(id);
-        }
-        self.entries.put(id, entry);
-    }
-
-    fn remove(&mut self, id: u64) -> Option<Entry> {
-        let entry = self.entries.pop(&id)?;
-        for chunk in self.grid.cells_of(&entry.block.region).positions() {
-            let number = self.cells.number_of(&chunk);
-            if let Some(holders) = self.by_chunk.get_mut(&number) {
-                holders.retain(|holder| *holder != id);
-                if holders.is_empty() {
-                    self.by_chunk.remove(&number);
-                }
-            }
-        }
-        Some(entry)
-    }
-
-    fn holders(&self, chunk: &[u64]) -> &[u64] {
-        match self.by_chunk.get(&self.cells.number_of(chunk)) {
-            Some(holders) => holders,
-            None => &[],
-        }
-    }
-
-    /// A block that can serve `needed`, which lies within `chunk`.
-    fn serving(&self, query: &Query, chunk: &[u64], needed: &Region) -> Option<u64> {
-        let serves = |entry: &Entry| {
-            let is_sparse = matches!(&entry.loaded, Some((voxels, _)) if voxels.is_sparse);
-            let has_other_rows =
-                entry.block.layout.is_transposed != query.form.layout.is_transposed;
-            if query.form.needs_same_rows && has_other_rows && !is_sparse {
-                return false;
-            }
-            // A retry must not wait for another load that a neighbouring chunk can fail.
-            if query.purpose == Purpose::Retry
-                && entry.trusted_voxels(query).is_none()
-                && self.grid.cells_of(&entry.block.region).count() > 1
-            {
-                return false;
-            }
-            entry.block.region.contains(needed)
-        };
-        let mut holders = self.holders(chunk).iter().copied();
-        holders.find(|id| self.entries.peek(id).is_some_and(serves))
-    }
-}
 
 /// The loaded blocks of one [`Shelf`].
 struct Order {
@@ -449,61 +328,40 @@ impl Table {
         self.set_voxels(key, voxels, asked);
     }
 
-    pub(super) fn insert(
-        &mut self,
-        dataset: DatasetId,
-        grid: &Grid,
-        block: Block,
-        voxels: &Arc<Voxels>,
-        asked: Instant,
-    ) {
-        let id = self.add(dataset, grid, Entry::new(block));
-        self.set_voxels((dataset, id), voxels, asked);
+    /// Withdraws a load that has not started, if only its entry and the caller still hold it.
+    pub(super) fn cancel(&mut self, load: Arc<Load>) {
+        let key = (load.dataset, load.block_id);
+        let Some(entry) = self.entry(key) else { return };
+        let is_unwanted = |current: &mut Arc<Load>| {
+            Arc::ptr_eq(current, &load) && Arc::strong_count(&load) == 2 && !load.has_started()
+        };
+        if entry.load.take_if(is_unwanted).is_some() && entry.loaded.is_none() {
+            self.remove(key);
+        }
     }
 
-    pub(super) fn holds_chunk(&self, dataset: DatasetId, chunk: &[u64]) -> bool {
-        let Some(blocks) = self.datasets.get(&dataset) else {
-            return false;
-        };
-        if !(0..chunk.len()).all(|axis| blocks.cells.range(axis).contains(&chunk[axis])) {
-            return false;
+    pub(super) fn cached_chunk(&self, dataset: DatasetId, chunk: &[u64]) -> Option<CachedChunk> {
+        let (block_id, block) = self.datasets.get(&dataset)?.alone(chunk)?;
+        Some(CachedChunk { dataset, block_id, block })
+    }
+
+    pub(super) fn replace(&mut self, old: &CachedChunk, voxels: &Arc<Voxels>, asked: Instant) {
+        let dataset = old.dataset;
+        let blocks = self.datasets.get(&dataset);
+        let still_held = blocks.filter(|blocks| blocks.entries.contains(&old.block_id));
+        let grid = still_held.map(|blocks| blocks.grid.clone());
+        self.invalidate(dataset, &old.block.region);
+        if let Some(grid) = grid {
+            let id = self.add(dataset, &grid, Entry::new(old.block.clone()));
+            self.set_voxels((dataset, id), voxels, asked);
         }
-        let alone = Block {
-            region: blocks.grid.region(chunk),
-            layout: Default::default(),
-        };
-        let mut holders = blocks.holders(chunk).iter();
-        holders.any(|id| {
-            blocks
-                .entries
-                .peek(id)
-                .is_some_and(|entry| entry.block == alone)
-        })
     }
 
     pub(super) fn invalidate(&mut self, dataset: DatasetId, region: &Region) {
         let Some(blocks) = self.datasets.get(&dataset) else {
             return;
         };
-        // A writer that sees the dataset with a larger shape may name voxels beyond this one.
-        let Some(touched) = blocks.grid.cells_of(region).intersect(&blocks.cells) else {
-            return;
-        };
-        let mut ids = Vec::new();
-        if touched.count() <= blocks.by_chunk.len() as u64 {
-            for chunk in touched.positions() {
-                ids.extend_from_slice(blocks.holders(&chunk));
-            }
-            ids.dedup();
-        } else {
-            for (id, entry) in &blocks.entries {
-                let held = blocks.grid.cells_of(&entry.block.region);
-                if held.intersect(&touched).is_some() {
-                    ids.push(*id);
-                }
-            }
-        }
-        for id in ids {
+        for id in blocks.touching(region) {
             self.remove((dataset, id));
         }
     }

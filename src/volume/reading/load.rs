@@ -238,6 +238,13 @@ impl<'a> Loading<'a> {
 
     /// Voxels that the disk does not take stay in memory, for as long as the budget lets them.
     fn keep(&mut self, block: &Block, placement: Placement, buffer: Buffer) -> Part {
+        #[cfg(test)]
+        self.shared.note_path(|paths| {
+            let (grid, held) = (&self.sizes.grid, placement.lattice().bounds());
+            paths.strips += u64::from(grid.cells_of(&held).count() > 1);
+            paths.bands += u64::from(grid.enclosing(&held) != held);
+            paths.spilled += u64::from(block.layout.on_disk);
+        });
         if block.layout.on_disk
             && self.shared.make_disk_room(buffer.len() as u64)
             && let Ok(extent) = self.shared.spill.write(&buffer)

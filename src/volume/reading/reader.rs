@@ -18,7 +18,7 @@ use crate::index::{Lattice, Placement, Region};
 use crate::storage::Version;
 use crate::volume::buffers::Buffer;
 use crate::volume::cache::{
-    Block, Data, DatasetId, Form, Layout, Load, Memory, Part, Piece, Purpose, Query, Source,
+    CachedChunk, Data, DatasetId, Form, Load, Memory, Part, Piece, Purpose, Query, Source,
     Voxels, bookkeeping_bytes,
 };
 use crate::volume::chunks::Chunks;
@@ -253,54 +253,74 @@ impl Reader {
         }
     }
 
-    /// Delivers pieces in the order in which their blocks arrive, and lets go of each at once: the
-    /// loads of the others may be waiting for its memory. Gives the parts to try again, since a
-    /// block fails as a whole, and a bad chunk may fail only the reads that touch it.
+    /// Delivers `pieces`, and gives the parts to try again: a block fails as a whole, but a bad
+    /// chunk may fail only the reads that touch it.
     fn deliver_all(
         &self,
         request: &Request,
         plan: &Plan,
-        mut pieces: Vec<Piece>,
+        pieces: Vec<Piece>,
         out: &mut Output,
     ) -> Result<Vec<Lattice>> {
-        if pieces
-            .iter()
-            .any(|piece| matches!(piece.source, Source::Loading(_)))
-        {
+        let mut loaded = Vec::with_capacity(pieces.len());
+        let mut waiting = Vec::new();
+        for Piece { lattice, source } in pieces {
+            match source {
+                Source::Loaded(voxels) => loaded.push((voxels, lattice)),
+                Source::Loading(load) => waiting.push((load, lattice)),
+            }
+        }
+        if !waiting.is_empty() {
+            // The loads may need the memory that lent rows would hold on to.
             out.lent = None;
         }
+        let outcome = loaded
+            .into_iter()
+            .try_for_each(|(voxels, lattice)| self.deliver(plan, &voxels, &lattice, out))
+            .and_then(|()| self.deliver_as_loaded(request, plan, &mut waiting, out));
+        if !waiting.is_empty() {
+            // The read has failed or was interrupted.
+            let loads = waiting.into_iter().map(|(load, _)| load).collect();
+            self.shared.cache.cancel(loads);
+        }
+        outcome
+    }
+
+    /// Takes the parts out of `waiting` in the order in which their blocks arrive, and lets go of
+    /// each block at once, since the other loads may be waiting for its memory.
+    fn deliver_as_loaded(
+        &self,
+        request: &Request,
+        plan: &Plan,
+        waiting: &mut Vec<(Arc<Load>, Lattice)>,
+        out: &mut Output,
+    ) -> Result<Vec<Lattice>> {
+        let grid = &self.sizes.grid;
         let mut failed = Vec::new();
-        loop {
+        while !waiting.is_empty() {
             let loads_ended = *self.loads_ended.lock();
-            let mut waiting = Vec::new();
-            for piece in pieces {
-                let load = match &piece.source {
-                    Source::Loaded(voxels) => {
-                        self.deliver(plan, voxels, &piece.lattice, out)?;
-                        continue;
-                    }
-                    Source::Loading(load) => load,
-                };
+            for number in (0..waiting.len()).rev() {
+                let (load, lattice) = &waiting[number];
                 match load.outcome() {
-                    None => waiting.push(piece),
-                    Some(Ok(voxels)) => self.deliver(plan, voxels, &piece.lattice, out)?,
+                    None => continue,
+                    Some(Ok(voxels)) => self.deliver(plan, voxels, lattice, out)?,
                     Some(Err(error)) => {
-                        let held = self.sizes.grid.cells_of(&load.block.region).count();
-                        let needs_all = self.sizes.grid.count_touching(&piece.lattice) == held;
+                        let held = grid.cells_of(&load.block.region).count();
+                        let needs_all = grid.count_touching(lattice) == held;
                         // The good neighbours of a damaged chunk are worth caching in any case.
                         if held == 1 || (needs_all && error.kind() != Kind::Corrupt) {
                             return Err(error.clone());
                         }
-                        failed.push(piece.lattice);
+                        failed.push(lattice.clone());
                     }
                 }
+                waiting.swap_remove(number);
             }
-            if waiting.is_empty() {
-                return Ok(failed);
+            if !waiting.is_empty() {
+                self.wait_for_a_load(request, loads_ended)?;
             }
-            pieces = waiting;
-            self.wait_for_a_load(request, loads_ended)?;
         }
+        Ok(failed)
     }
 
     /// Waits until more than `ended` loads have ended.
@@ -355,6 +375,8 @@ impl Reader {
         if let Some(lent) = &mut out.lent
             && lent.try_add(memory, &transfer, &self.sizes)
         {
+            #[cfg(test)]
+            self.shared.note_path(|paths| paths.lent += 1);
             return;
         }
         transfer.copy(&memory.buffer, out.bytes);
@@ -365,29 +387,31 @@ impl Reader {
         self.shared.cache.invalidate(self.sizes.dataset, region);
     }
 
-    /// Whether a reader has this chunk cached by itself, so that its new voxels are worth offering.
-    pub(in crate::volume) fn holds(&self, chunk: &[u64]) -> bool {
-        self.shared.cache.holds_chunk(self.sizes.dataset, chunk)
+    /// Asked before a chunk is rewritten. If a reader has it cached by itself, its new voxels are
+    /// worth keeping for [`Self::replace`].
+    pub(in crate::volume) fn cached_chunk(&self, chunk: &[u64]) -> Option<CachedChunk> {
+        self.shared.cache.cached_chunk(self.sizes.dataset, chunk)
     }
 
-    /// Caches a chunk that has just been stored in `version` of its object, if there is room.
-    /// `asked` is a time before it was stored: another writer may have replaced it right after.
-    pub(in crate::volume) fn offer(
+    /// Invalidates a chunk that has just been stored in `version` of its object, and caches its new
+    /// voxels if there is room. `asked` is a time before it was stored: another writer may have
+    /// replaced it right after.
+    pub(in crate::volume) fn replace(
         &self,
-        chunk: &[u64],
+        old: &CachedChunk,
         buffer: Buffer,
         version: Version,
         asked: Instant,
     ) {
-        let (budget, grid) = (&self.shared.budget, &self.sizes.grid);
         let bookkeeping = bookkeeping_bytes(1, 1);
         let bytes = buffer.len() as u64 + bookkeeping;
-        let Some(mut reservation) = budget.try_reserve(Use::Cached, bytes) else {
-            return;
+        let Some(mut reservation) = self.shared.budget.try_reserve(Use::Cached, bytes) else {
+            return self.invalidate(&old.block.region);
         };
         let bookkeeping = reservation.split_off(Use::Cached, bookkeeping);
+        let chunk = self.sizes.grid.cells_of(&old.block.region).start;
         let part = Part {
-            placement: self.chunks.placement(chunk),
+            placement: self.chunks.placement(&chunk),
             data: Data::Memory(Arc::new(Memory {
                 buffer,
                 _reservation: reservation,
@@ -399,13 +423,7 @@ impl Reader {
             versions: vec![Some(version)],
             bookkeeping,
         };
-        let block = Block {
-            region: grid.region(chunk),
-            layout: Layout::default(),
-        };
-        self.shared
-            .cache
-            .insert(self.sizes.dataset, grid, block, voxels, asked);
+        self.shared.cache.replace(old, voxels, asked);
     }
 
     /// How often voxels that were cached have turned out to be others, and when last.
