@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import tensorstore as ts
 import tifffile
@@ -17,14 +18,26 @@ from numpy.typing import NDArray
 
 Voxels = NDArray[Any]
 CHUNK = 64
-SHAPES = {"A": (256, 1024, 1024), "D": (64, 4096, 4096)}
-DTYPES = {"A": "uint16", "D": "uint8"}
+SHAPES = {"A": (256, 1024, 1024), "D": (64, 4096, 4096), "labels": (256, 1024, 1024)}
+DTYPES = {"A": "uint16", "D": "uint8", "labels": "uint32"}
+# How often the volume "long" repeats A.
+REPEATS = 4
 ZSTD = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd", "configuration": {"level": 3}}]
 GZIP_SHARDS = {"@type": "neuroglancer_uint64_sharded_v1", "hash": "identity", "data_encoding": "gzip"} | {
     "preshift_bits": 6,
     "minishard_bits": 1,
     "shard_bits": 3,
 }
+
+
+def origin(store: str) -> str:
+    """The name of the voxels that a store was made from."""
+    return store if store in SHAPES else "A"
+
+
+def shape_of(store: str) -> tuple[int, int, int]:
+    depth, height, width = SHAPES[origin(store)]
+    return (depth * REPEATS if store == "long" else depth, height, width)
 
 
 def checksum(voxels: Voxels, running: int = 0) -> int:
@@ -44,8 +57,19 @@ def synthesise(name: str, path: Path) -> None:
         np.save(file, voxels)
 
 
-def zarr3_metadata(shape: tuple[int, ...], dtype: str, shards: list[int] | None = None) -> dict[str, Any]:
-    chunks = [CHUNK] * 3
+def synthesise_labels(path: Path) -> None:
+    """Ten of the 1024 chunks hold objects."""
+    voxels = np.lib.format.open_memmap(path, "w+", DTYPES["labels"], SHAPES["labels"])
+    rng = np.random.default_rng(0)
+    for z, y, x in rng.integers([side // CHUNK for side in voxels.shape], size=(10, 3)) * CHUNK:
+        objects = rng.integers(1, 1000, (CHUNK // 8,) * 3).repeat(8, 0).repeat(8, 1).repeat(8, 2)
+        voxels[z : z + CHUNK, y : y + CHUNK, x : x + CHUNK] = objects
+    voxels.flush()
+
+
+def zarr3_metadata(
+    shape: tuple[int, ...], dtype: str, shards: list[int] | None = None, chunks: tuple[int, ...] = (CHUNK,) * 3
+) -> dict[str, Any]:
     sharding = {"name": "sharding_indexed", "configuration": {"chunk_shape": chunks, "codecs": ZSTD}}
     grid = {"name": "regular", "configuration": {"chunk_shape": shards or chunks}}
     return {"shape": shape, "data_type": dtype, "chunk_grid": grid, "codecs": [sharding] if shards else ZSTD}
@@ -64,17 +88,21 @@ class Volumes:
         self.makers: dict[str, Callable[[Path], None]] = {
             "A.npy": partial(synthesise, "A"),
             "D.npy": partial(synthesise, "D"),
+            "labels.npy": synthesise_labels,
+            "A.mhd": self.make_metaimage,
+            "A.h5": self.make_hdf5,
+            "labels": partial(self.make_zarr3, "labels", None),
             "A": partial(self.make_zarr3, "A", None),
             "B": self.make_zarr2,
             "C": partial(self.make_zarr3, "A", [128, 512, 512]),
             "D": partial(self.make_zarr3, "D", None),
-            "A10": self.make_ten_times,
+            "long": self.make_long,
             "n5": self.make_n5,
             "precomputed": partial(self.make_precomputed, {}),
             "precomputed-gzip": partial(self.make_precomputed, {"sharding": GZIP_SHARDS}),
             "wkw": self.make_wkw,
             "tiffs": self.make_tiffs,
-            "tiffs10": self.make_ten_times_tiffs,
+            "long-tiffs": self.make_long_tiffs,
             "many": partial(self.make_empty, (100_000, 64, 64)),
             "huge": partial(self.make_empty, (100_000,) * 3),
             "files": self.make_files,
@@ -125,20 +153,31 @@ class Volumes:
         properties = {"scale": [8, 8, 8], "dataLayers": [layer | {"boundingBox": box, "elementClass": "uint16"}]}
         (path / "datasource-properties.json").write_text(json.dumps(properties))
 
-    def make_ten_times(self, path: Path) -> None:
-        depth, *plane = SHAPES["A"]
-        create(path, metadata=zarr3_metadata((10 * depth, *plane), "uint16"))
-        for layer in range(10 * depth // CHUNK):
-            shutil.copytree(self / "A" / f"c/{layer % (depth // CHUNK)}", path / f"c/{layer}", copy_function=os.link)
+    def make_hdf5(self, path: Path) -> None:
+        with h5py.File(path, "w") as file:
+            file.create_dataset("data", data=self.voxels("A"), chunks=(CHUNK,) * 3, compression="gzip")
+
+    def make_metaimage(self, path: Path) -> None:
+        """A header for the voxels at the end of A.npy."""
+        sides = " ".join(map(str, SHAPES["A"][::-1]))
+        fields = {"NDims": 3, "DimSize": sides, "ElementType": "MET_USHORT", "HeaderSize": -1}
+        fields["ElementDataFile"] = (self / "A.npy").name
+        path.write_text("".join(f"{name} = {value}\n" for name, value in fields.items()))
+
+    def make_long(self, path: Path) -> None:
+        create(path, metadata=zarr3_metadata(shape_of("long"), "uint16"))
+        layers = SHAPES["A"][0] // CHUNK
+        for layer in range(REPEATS * layers):
+            shutil.copytree(self / "A" / f"c/{layer % layers}", path / f"c/{layer}", copy_function=os.link)
 
     def make_tiffs(self, path: Path) -> None:
         path.mkdir()
         for z, section in enumerate(self.voxels("A")):
             tifffile.imwrite(path / f"z{z:04}.tif", section)
 
-    def make_ten_times_tiffs(self, path: Path) -> None:
+    def make_long_tiffs(self, path: Path) -> None:
         path.mkdir()
-        for z, file in enumerate(10 * sorted((self / "tiffs").iterdir())):
+        for z, file in enumerate(REPEATS * sorted((self / "tiffs").iterdir())):
             os.link(file, path / f"z{z:04}.tif")
 
     def make_files(self, path: Path) -> None:
