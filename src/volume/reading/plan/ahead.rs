@@ -169,14 +169,16 @@ fn part_to_prefetch(sizes: &Sizes, step: &Step, track: &Track) -> Option<Region>
     if track.reads < 2 || skips_chunks {
         return None;
     }
-    let (seen, plane) = (track.footprint(), step.plane.bounds());
+    let plane = step.plane.bounds();
     if track.direction != 0 {
+        let part = track.expected_part(step)?;
         // Rows of one tile of a tiled file say nothing of the tile below.
-        let is_tile = step.planes_are_rows && seen.count() < plane.count() / 2;
-        return (!is_tile).then_some(seen);
+        let is_tile = step.planes_are_rows && part.count() < plane.count() / 2;
+        return (!is_tile).then_some(part);
     }
+    let is_from_start = track.footprint().start == plane.start;
     let is_long = track.asked.saturating_mul(sizes.item_size) >= LONG_RUN_BYTES;
-    (step.is_sequential && (seen.start == plane.start || is_long)).then_some(plane)
+    (step.is_sequential && (is_from_start || is_long)).then_some(plane)
 }
 
 /// The parts of spilled planes that the next two reads will want.

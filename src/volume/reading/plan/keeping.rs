@@ -116,8 +116,8 @@ pub(super) fn choose(
     let was_in_memory = track.claim.memory > 0 && !track.claim.is_shared;
     let slack = if was_in_memory { margin } else { 0 };
 
-    let (mut depth, mut on_disk, mut is_shared) = (layer.depth, false, false);
-    let mut overflows = false;
+    let (mut depth, mut is_shared, mut overflows) = (layer.depth, false, false);
+    let on_disk;
     if whole_bytes <= free.memory + slack || layer.chunks <= 1 {
         on_disk = neighbours_need_spill(sizes, step, free.memory, room.disk);
     } else if layer.bytes(depth) <= free.disk {

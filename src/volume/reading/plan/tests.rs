@@ -160,10 +160,32 @@ fn a_second_reader_spills_and_leaves_the_first_its_memory() {
 fn prefetch_follows_what_is_read() {
     type Case = (&'static str, fn(&mut Reads), Range<usize>, Range<usize>);
     // The reads, how many chunks are prefetched, and how many of those are never read.
-    let cases: [Case; 11] = [
+    let cases: [Case; 13] = [
         ("one slice", |reads| reads.slices(0, [70]), 0..1, 0..1),
         ("two voxels", |reads| reads.rows([70..72, 9..10, 9..10]), 0..1, 0..1),
         ("a box", |reads| reads.rows([64..128, 512..640, 512..640]), 0..5, 0..5),
+        (
+            "a box after a search for a header",
+            |reads| {
+                for (z, y) in [(0, 0), (0, 1000), (1, 0), (2, 0)] {
+                    reads.rows([z..z + 1, y..y + 1, 0..4]);
+                }
+                reads.rows([4..64, 512..640, 512..640]);
+            },
+            0..8,
+            0..8,
+        ),
+        (
+            "two boxes far apart",
+            |reads| {
+                for z in 0..256 {
+                    reads.rows([z..z + 1, 0..16, 0..512]);
+                    reads.rows([z..z + 1, 1000..1016, 512..1024]);
+                }
+            },
+            0..49,
+            0..1,
+        ),
         ("a column", |reads| reads.rows([0..256, 9..10, 9..10]), 3..4, 0..1),
         ("a sweep", |reads| reads.slices(0, 0..256), 750..900, 0..1),
         ("a sweep down", |reads| reads.slices(0, (0..256).rev()), 750..900, 0..1),

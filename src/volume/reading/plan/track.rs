@@ -141,6 +141,9 @@ pub(super) struct Track {
     /// What was read in this layer, and in the one before.
     current: Visit,
     previous: Option<Visit>,
+    /// What was read since `front` last moved, and before that. These soon forget a stray read,
+    /// such as that of a program which looks for a header at several offsets.
+    recent: [Visit; 2],
     /// Voxels that were read since it set out in this direction. They are what prefetch is earned by.
     pub(super) asked: u64,
     pub(super) reads: u64,
@@ -152,7 +155,7 @@ pub(super) struct Track {
     pub(super) last_use: (Instant, u64),
 }
 
-/// The reads of one layer.
+/// The reads of one layer, or of about one plane.
 struct Visit {
     /// Their hull, flat.
     seen: Region,
@@ -205,6 +208,7 @@ impl Track {
             layer: layer_at(sizes, step.axis, origin),
             current: Visit::new(step),
             previous: None,
+            recent: [Visit::new(step), Visit::new(step)],
             asked: 0,
             reads: 0,
             reads_whole_planes: false,
@@ -239,10 +243,15 @@ impl Track {
         if self.previous.is_none() {
             self.find_direction(first, last);
         }
-        self.front = match self.direction {
+        let front = match self.direction {
             1 => self.front.max(last),
             _ => self.front.min(first),
         };
+        if front != self.front {
+            self.front = front;
+            self.recent[1] = std::mem::replace(&mut self.recent[0], Visit::new(step));
+        }
+        self.recent[0].add(step, &(first..first + 1));
         self.asked = self.asked.saturating_add(step.voxels);
         self.reads += 1;
         self.reads_whole_planes |= step.is_sequential || step.has_whole_rows();
@@ -291,6 +300,20 @@ impl Track {
             Some(previous) => previous.seen.hull(&self.current.seen),
             None => self.current.seen.clone(),
         }
+    }
+
+    /// The part of the next planes that it is likely to read, flat. `None` if its reads are so
+    /// scattered that most of their hull would be fetched in vain.
+    pub(super) fn expected_part(&self, step: &Step) -> Option<Region> {
+        let [latest, earlier] = &self.recent;
+        // Processes that share out slice files may all be in the same part of theirs.
+        let part = if step.is_slice {
+            self.footprint()
+        } else {
+            latest.seen.hull(&earlier.seen)
+        };
+        let read = latest.voxels.max(earlier.voxels);
+        (read >= step.voxels_in(&part).div_ceil(2)).then_some(part)
     }
 
     /// Whether all of the plane is likely to be read, whatever has been seen so far.
