@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use zstd::zstd_safe::CParameter;
 
 use crate::error::{Error, Result, error, fail};
+use crate::image::{Wrapper, inflate};
 
 /// Twice the dictionary of xz's highest preset.
 const XZ_MEMORY_LIMIT: u64 = 128 << 20;
@@ -151,6 +152,14 @@ impl Compression {
 
     /// Decodes into the start of `out` and gives the length.
     fn expand(&self, encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
+        let inflated = match self {
+            Self::Gzip { .. } => inflate(Wrapper::Gzip, encoded, out),
+            Self::Zlib { .. } => inflate(Wrapper::Zlib, encoded, out),
+            _ => None,
+        };
+        if let Some(len) = inflated {
+            return Ok(len);
+        }
         if let Some(mut stream) = self.stream(encoded)? {
             let mut len = 0;
             while len < out.len() {

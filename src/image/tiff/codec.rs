@@ -9,7 +9,7 @@ use super::coding::{Coding, Form};
 use super::directory::{Directory, tag};
 use crate::error::{Error, Result, fail};
 use crate::image::picture::{JpegColours, read_jpeg};
-use crate::image::{ByteSource, damaged};
+use crate::image::{ByteSource, Wrapper, damaged, inflate};
 
 const PHOTOMETRIC_RGB: u64 = 2;
 const PHOTOMETRIC_YCBCR: u64 = 6;
@@ -154,6 +154,9 @@ fn ends_early() -> Error {
 }
 
 fn zlib(encoded: &[u8], out: &mut [u8]) -> Result<()> {
+    if inflate(Wrapper::Zlib, encoded, out) == Some(out.len()) {
+        return Ok(());
+    }
     let mut stream = flate2::bufread::ZlibDecoder::new(encoded);
     stream.read_exact(out).map_err(damaged)?;
     // One more read reaches the checksum. Some writers leave it out, or code rows beyond the image.

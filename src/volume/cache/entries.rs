@@ -67,6 +67,9 @@ pub(super) struct Blocks {
     pub(super) entries: LruCache<u64, Entry>,
     /// By the number of a chunk within `cells`.
     by_chunk: HashMap<u64, SmallVec<[u64; 2]>, foldhash::fast::FixedState>,
+    /// How many chunks and blocks have been looked at in searches.
+    #[cfg(test)]
+    pub(super) steps: std::cell::Cell<u64>,
 }
 
 impl Blocks {
@@ -76,6 +79,8 @@ impl Blocks {
             cells: grid.cells(),
             entries: LruCache::unbounded(),
             by_chunk: HashMap::default(),
+            #[cfg(test)]
+            steps: 0.into(),
         }
     }
 
@@ -106,6 +111,8 @@ impl Blocks {
     }
 
     fn holders(&self, chunk: &[u64]) -> &[u64] {
+        #[cfg(test)]
+        self.steps.update(|steps| steps + 1);
         match self.by_chunk.get(&self.cells.number_of(chunk)) {
             Some(holders) => holders,
             None => &[],
@@ -164,6 +171,8 @@ impl Blocks {
             ids.dedup();
         } else {
             for (id, entry) in &self.entries {
+                #[cfg(test)]
+                self.steps.update(|steps| steps + 1);
                 let held = self.grid.cells_of(&entry.block.region);
                 if held.intersect(&touched).is_some() {
                     ids.push(*id);

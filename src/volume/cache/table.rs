@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 
 use super::entries::{Blocks, Entry, Prefetch};
-use super::{Block, CachedChunk, Counts, DatasetId, Found, Load, Piece, Purpose, Query, Source, Voxels};
+use super::{
+    Block, CachedChunk, Counts, DatasetId, Found, Load, Piece, Purpose, Query, Source, Voxels,
+};
 use crate::index::{Grid, Lattice, Position, Region, Run};
 
 /// Loaded blocks are evicted from three lists, since each runs short of something else.
@@ -75,6 +77,14 @@ impl Table {
 
     pub(super) fn counts(&self) -> Counts {
         self.counts
+    }
+
+    #[cfg(test)]
+    pub(super) fn steps(&self) -> u64 {
+        self.datasets
+            .values()
+            .map(|blocks| blocks.steps.get())
+            .sum()
     }
 
     /// For the caller to free, once it has released the lock.
@@ -342,7 +352,11 @@ impl Table {
 
     pub(super) fn cached_chunk(&self, dataset: DatasetId, chunk: &[u64]) -> Option<CachedChunk> {
         let (block_id, block) = self.datasets.get(&dataset)?.alone(chunk)?;
-        Some(CachedChunk { dataset, block_id, block })
+        Some(CachedChunk {
+            dataset,
+            block_id,
+            block,
+        })
     }
 
     pub(super) fn replace(&mut self, old: &CachedChunk, voxels: &Arc<Voxels>, asked: Instant) {

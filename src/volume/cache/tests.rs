@@ -116,12 +116,37 @@ fn blocks(found: &Found) -> Vec<Region> {
 fn missing_chunks_become_blocks_of_the_form_asked_for() {
     // What is cached already, the form, what is read, and the blocks to load.
     let cases: [(Option<Ranges>, Form, Ranges, &[Ranges]); 7] = [
-        (None, form(1, None), [1..2, 1..2, 3..5], &[[0..4, 0..4, 0..4], [0..4, 0..4, 4..8]]),
+        (
+            None,
+            form(1, None),
+            [1..2, 1..2, 3..5],
+            &[[0..4, 0..4, 0..4], [0..4, 0..4, 4..8]],
+        ),
         (None, form(4, None), ROW, &[[0..4, 0..4, 0..16]]),
-        (None, form(4, None), [0..1, 0..1, 5..9], &[[0..4, 0..4, 4..12]]),
-        (None, form(2, None), [0..1, 0..1, 5..9], &[[0..4, 0..4, 4..8], [0..4, 0..4, 8..12]]),
-        (None, form(4, Some(2)), [1..3, 0..4, 0..16], &[[0..2, 0..4, 0..16], [2..4, 0..4, 0..16]]),
-        (Some([0..1, 0..1, 4..5]), form(4, None), ROW, &[[0..4, 0..4, 0..4], [0..4, 0..4, 8..16]]),
+        (
+            None,
+            form(4, None),
+            [0..1, 0..1, 5..9],
+            &[[0..4, 0..4, 4..12]],
+        ),
+        (
+            None,
+            form(2, None),
+            [0..1, 0..1, 5..9],
+            &[[0..4, 0..4, 4..8], [0..4, 0..4, 8..12]],
+        ),
+        (
+            None,
+            form(4, Some(2)),
+            [1..3, 0..4, 0..16],
+            &[[0..2, 0..4, 0..16], [2..4, 0..4, 0..16]],
+        ),
+        (
+            Some([0..1, 0..1, 4..5]),
+            form(4, None),
+            ROW,
+            &[[0..4, 0..4, 0..4], [0..4, 0..4, 8..16]],
+        ),
         (Some(ROW), form(4, Some(2)), [3..4, 0..4, 0..16], &[]),
     ];
     for (cached, form, wanted, expected) in cases {
@@ -130,7 +155,11 @@ fn missing_chunks_become_blocks_of_the_form_asked_for() {
             fixture.finish(fixture.read(&cached));
         }
         let found = fixture.find(Purpose::Read, form, &wanted);
-        assert_eq!(blocks(&found), Vec::from_iter(expected.iter().map(region)), "{wanted:?}");
+        assert_eq!(
+            blocks(&found),
+            Vec::from_iter(expected.iter().map(region)),
+            "{wanted:?}"
+        );
         let found_voxels: u64 = found.pieces.iter().map(|piece| piece.lattice.count()).sum();
         assert_eq!(found_voxels, region(&wanted).count(), "{wanted:?}");
     }
@@ -158,6 +187,23 @@ fn a_change_drops_the_blocks_of_its_chunks_whatever_their_form() {
         assert_eq!(fixture.cache.counts().memory_bytes, left);
         assert_eq!(fixture.budget.used(Use::Cached), left);
     }
+}
+
+#[test]
+fn a_lookup_and_a_change_take_as_many_steps_however_much_is_cached() {
+    let steps = [8, 800].map(|depth| {
+        let mut fixture = Fixture::new(1 << 20);
+        fixture.grid = Grid::new(&[800, 8, 16], &[4, 4, 4]);
+        let mut transposed = form(2, Some(2));
+        (transposed.row_axis, transposed.layout.slowest) = (1, 2);
+        transposed.layout.is_transposed = true;
+        fixture.finish(fixture.find(Purpose::Read, transposed, &[0..depth, 0..8, 0..16]));
+        let before = fixture.cache.table.lock().steps();
+        fixture.read(&ROW);
+        fixture.cache.invalidate(DATASET, &region(&ROW));
+        fixture.cache.table.lock().steps() - before
+    });
+    assert!(steps[0] == steps[1] && steps[0] <= 12, "{steps:?}");
 }
 
 #[test]
@@ -200,7 +246,12 @@ fn voxels_are_checked_again_once_they_are_too_old() {
         fixture.now += later;
         let found = fixture.read(&ROW);
         assert_eq!(found.loads.len(), loads, "{later:?} {not_before:?}");
-        assert!(found.loads.iter().all(|load| fixture.cache.outdated(load).is_some()));
+        assert!(
+            found
+                .loads
+                .iter()
+                .all(|load| fixture.cache.outdated(load).is_some())
+        );
     }
 }
 
@@ -229,7 +280,10 @@ fn the_block_used_longest_ago_is_evicted() {
     for x in [0, 1, 2, 0, 3] {
         fixture.finish(fixture.read(&chunk(x)));
     }
-    assert_eq!([0, 1, 2, 3].map(|x| fixture.ready(&chunk(x))), [64, 0, 64, 64]);
+    assert_eq!(
+        [0, 1, 2, 3].map(|x| fixture.ready(&chunk(x))),
+        [64, 0, 64, 64]
+    );
     assert_eq!(fixture.budget.peak(), 3 * 64);
 }
 
@@ -244,7 +298,9 @@ fn absent_chunks_are_remembered_within_a_bound() {
             versions: vec![None],
             bookkeeping: fixture.budget.charge(Use::Bookkeeping, most / 5),
         };
-        fixture.cache.finish(&load, Ok(Arc::new(absent)), fixture.now);
+        fixture
+            .cache
+            .finish(&load, Ok(Arc::new(absent)), fixture.now);
     }
     assert_eq!(fixture.ready(&[0..8, 0..8, 0..16]), 5 * 64);
     assert!(fixture.budget.used(Use::Bookkeeping) <= most);
@@ -291,7 +347,9 @@ fn of_two_writers_the_earlier_never_has_its_voxels_cached_last() {
     fixture.finish(fixture.read(&chunk));
     let [earlier, later] = [0, 1].map(|_| fixture.cache.cached_chunk(DATASET, &[0, 0, 0]).unwrap());
     for (old, cached) in [(later, 64), (earlier, 0)] {
-        fixture.cache.replace(&old, fixture.voxels(&old.block), fixture.now);
+        fixture
+            .cache
+            .replace(&old, fixture.voxels(&old.block), fixture.now);
         assert_eq!(fixture.ready(&chunk), cached);
     }
 }

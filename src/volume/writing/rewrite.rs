@@ -26,6 +26,7 @@ use crate::format::{ChangedChunks, ChunkSink, Located};
 use crate::index::Position;
 use crate::storage::{ObjectWriter, Receipt, Replacement, SharedSync, Version, retry_conflicts};
 use crate::volume::buffers::Buffer;
+use crate::volume::cache::CachedChunk;
 use crate::volume::dataset::Dataset;
 use crate::volume::engine::REMOTE_REQUESTS;
 use crate::volume::fan_out;
@@ -167,7 +168,7 @@ enum Encoded {
 struct StagedChunk {
     encoded: Encoded,
     /// Kept for the cache, where a reader had the old chunk there.
-    decoded: Option<(Buffer, Reservation)>,
+    decoded: Option<(CachedChunk, Buffer, Reservation)>,
 }
 
 /// The encoded chunks of one object.
@@ -376,10 +377,10 @@ impl Rewrite<'_> {
         };
         let mut decoded = None;
         if keeps_decoded
-            && self.target.reader.holds(&task.chunk)
+            && let Some(cached) = self.target.reader.cached_chunk(&task.chunk)
             && let Some(memory) = engine.budget.try_reserve(Use::Staged, voxels.len() as u64)
         {
-            decoded = Some((voxels, memory));
+            decoded = Some((cached, voxels, memory));
         }
         Ok(StagedChunk { encoded, decoded })
     }
@@ -426,10 +427,11 @@ impl Rewrite<'_> {
         // The chunks of edits are cached under a version that depends on their source too.
         let version = version.filter(|_| is_same_reader && !self.sink.needs_old_chunks());
         for (index, chunk) in staged.indexes.iter().zip(staged.chunks) {
-            reader.invalidate(&self.target.description().grid.region(index));
-            if let (Some((voxels, memory)), Some(version)) = (chunk.decoded, version) {
+            if let (Some((cached, voxels, memory)), Some(version)) = (chunk.decoded, version) {
                 drop(memory);
-                reader.offer(index, voxels, version.clone(), asked);
+                reader.replace(&cached, voxels, version.clone(), asked);
+            } else {
+                reader.invalidate(&self.target.description().grid.region(index));
             }
         }
     }

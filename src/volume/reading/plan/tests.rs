@@ -62,7 +62,8 @@ impl Reads {
         for guess in &plan.prefetch {
             assert!(Region::whole(&SHAPE).contains(&guess.bounds()));
             let chunks = grid.cells_touching(guess);
-            self.prefetched.extend(chunks.filter(|chunk| !self.touched.contains(chunk)));
+            self.prefetched
+                .extend(chunks.filter(|chunk| !self.touched.contains(chunk)));
         }
         self.passed.extend(plan.passed.clone());
         self.last = Some(plan);
@@ -131,7 +132,12 @@ fn a_layer_is_kept_where_it_fits() {
     for (memory, disk, axis, expected) in cases {
         let mut reads = Reads::new(CUBE, memory * MIB, disk * MIB, false);
         reads.slices(axis, 0..4);
-        let Form { layout, depth, join, .. } = reads.form();
+        let Form {
+            layout,
+            depth,
+            join,
+            ..
+        } = reads.form();
         let found = (layout.on_disk, depth, layout.is_transposed, join > 1);
         assert_eq!(found, expected, "{memory} MiB, {disk} MiB, axis {axis}");
     }
@@ -162,8 +168,18 @@ fn prefetch_follows_what_is_read() {
     // The reads, how many chunks are prefetched, and how many of those are never read.
     let cases: [Case; 13] = [
         ("one slice", |reads| reads.slices(0, [70]), 0..1, 0..1),
-        ("two voxels", |reads| reads.rows([70..72, 9..10, 9..10]), 0..1, 0..1),
-        ("a box", |reads| reads.rows([64..128, 512..640, 512..640]), 0..5, 0..5),
+        (
+            "two voxels",
+            |reads| reads.rows([70..72, 9..10, 9..10]),
+            0..1,
+            0..1,
+        ),
+        (
+            "a box",
+            |reads| reads.rows([64..128, 512..640, 512..640]),
+            0..5,
+            0..5,
+        ),
         (
             "a box after a search for a header",
             |reads| {
@@ -186,13 +202,38 @@ fn prefetch_follows_what_is_read() {
             0..49,
             0..1,
         ),
-        ("a column", |reads| reads.rows([0..256, 9..10, 9..10]), 3..4, 0..1),
+        (
+            "a column",
+            |reads| reads.rows([0..256, 9..10, 9..10]),
+            3..4,
+            0..1,
+        ),
         ("a sweep", |reads| reads.slices(0, 0..256), 750..900, 0..1),
-        ("a sweep down", |reads| reads.slices(0, (0..256).rev()), 750..900, 0..1),
-        ("a sweep along x", |reads| reads.slices(2, 0..1024), 900..1024, 0..1),
+        (
+            "a sweep down",
+            |reads| reads.slices(0, (0..256).rev()),
+            750..900,
+            0..1,
+        ),
+        (
+            "a sweep along x",
+            |reads| reads.slices(2, 0..1024),
+            900..1024,
+            0..1,
+        ),
         // Eight planes are as many bytes as 32 chunks.
-        ("a sweep that stops", |reads| reads.slices(0, 0..8), 1..33, 1..33),
-        ("scattered slices", |reads| reads.slices(0, [200, 3, 130, 77]), 0..1, 0..1),
+        (
+            "a sweep that stops",
+            |reads| reads.slices(0, 0..8),
+            1..33,
+            1..33,
+        ),
+        (
+            "scattered slices",
+            |reads| reads.slices(0, [200, 3, 130, 77]),
+            0..1,
+            0..1,
+        ),
         (
             "tiles in a line",
             |reads| (0..8).for_each(|x| reads.tile([0..64, 0..128, 128 * x..128 * x + 128])),
@@ -214,7 +255,10 @@ fn prefetch_follows_what_is_read() {
         let mut reads = Reads::roomy();
         read(&mut reads);
         let found = (reads.prefetched.len(), reads.unused());
-        assert!(prefetched.contains(&found.0) && unused.contains(&found.1), "{name}: {found:?}");
+        assert!(
+            prefetched.contains(&found.0) && unused.contains(&found.1),
+            "{name}: {found:?}"
+        );
     }
 }
 
@@ -244,7 +288,11 @@ fn only_layers_that_a_lone_local_sweep_has_finished_are_recycled() {
     for (is_remote, step, passed) in [(false, 1, 2), (true, 1, 0), (false, 2, 0)] {
         let mut reads = Reads::new(CUBE, 1024 * MIB, 0, is_remote);
         reads.slices(0, (0..256).step_by(step));
-        assert_eq!(reads.passed.len(), passed, "remote: {is_remote}, step: {step}");
+        assert_eq!(
+            reads.passed.len(),
+            passed,
+            "remote: {is_remote}, step: {step}"
+        );
     }
 }
 
