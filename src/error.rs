@@ -49,6 +49,10 @@ pub enum Kind {
     TooLarge,
     /// The operation has no meaning for this file.
     NotPermitted,
+    /// A shared mount's user lacks the right to it.
+    Forbidden,
+    /// A folder has things in it.
+    NotEmpty,
     /// The name is taken.
     Exists,
     /// A folder was needed.

@@ -251,7 +251,6 @@ impl View {
 
     /// The real name of a slice, tile or volume that is spelt in another letter case, or with
     /// `.tiff`. `None` if `name` is no such file, or is spelt as usual.
-    #[allow(dead_code)]
     pub(crate) fn usual_spelling(&self, name: &str) -> Option<String> {
         names::usual_spelling(self, name).filter(|usual| usual != name)
     }

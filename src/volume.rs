@@ -42,7 +42,7 @@ pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
 pub(crate) use pyramids::RefreshLevels;
 use reading::Request;
-pub(crate) use reading::{LentRows, LentRows as Loans, Reading};
+pub(crate) use reading::{LentRows, Reading};
 #[cfg(test)]
 pub(crate) use reading::Tuning;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};

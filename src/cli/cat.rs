@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::output;
 use crate::error::Result;
 use crate::format::Source;
-use crate::tree::{Access, Tree};
+use crate::tree::{Access, Caller, Tree};
 use crate::volume::{Engine, Settings};
 
 /// Write any file of the tree to standard output, with no mount
@@ -31,7 +31,7 @@ pub(super) fn open_tree(source: &str) -> Result<Tree> {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tree = open_tree(&args.source)?;
-    let handle = tree.open(tree.walk(&args.path)?, Access::default())?.handle;
+    let handle = tree.open(tree.walk(&args.path)?, Access::default(), Caller::default())?.handle;
     let (mut buffer, mut offset) = (vec![0; 1 << 20], 0);
     loop {
         let len = tree.read(handle, offset, &mut buffer)?;

@@ -52,6 +52,9 @@ impl Plan {
     /// Puts the policy in force for this process, and opens the source under it.
     pub(super) fn open_source(&self) -> Result<Source> {
         Policy::update(|policy| *policy = self.policy.clone());
+        if self.options.tree.share {
+            return Source::open_even_if_empty(&self.source);
+        }
         Source::open(&self.source)
     }
 

@@ -67,6 +67,9 @@ pub(super) struct Flags {
     /// Let other users in, as far as the files' modes allow
     #[arg(long)]
     allow_other: bool,
+    /// Serve several people through a file server: each store's own owner and mode apply, and only whole saves are stored
+    #[arg(long)]
+    share: bool,
     /// The user id that owns the files [default: yours]
     #[arg(long, value_name = "ID")]
     uid: Option<u32>,
@@ -177,9 +180,12 @@ impl Flags {
                 .map_or(usual.threads, usize::from),
             refresh: flags.refresh.or(spelled.refresh),
         };
+        let share = flags.share || spelled.share;
+        let usual_view = || if share { "menu" } else { "" }.to_owned();
         let tree = crate::tree::Options {
+            share,
             writable: flags.rw || spelled.rw,
-            view: flags.view.or(spelled.view).unwrap_or_default(),
+            view: flags.view.or(spelled.view).unwrap_or_else(usual_view),
             downsample: flags.downsample || spelled.downsample,
             settings,
             state_dir: flags.state_dir.or(spelled.state_dir),
@@ -189,7 +195,7 @@ impl Flags {
         }
         let options = Options {
             tree,
-            allow_other: flags.allow_other || spelled.allow_other,
+            allow_other: flags.allow_other || spelled.allow_other || share,
             buffered: flags.buffered || spelled.buffered,
             uid: flags.uid.or(spelled.uid),
             gid: flags.gid.or(spelled.gid),
@@ -200,6 +206,7 @@ impl Flags {
             flags.foreground || spelled.foreground,
         );
         let mut policy = Policy::current();
+        policy.inherit_owner = share;
         if options.allow_other {
             policy.confine_to(&source)?;
         }

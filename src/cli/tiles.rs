@@ -63,7 +63,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     {
         Some((number, Ok(count))) => Some((
             number - 1,
-            view.parts(count, folder.array.description().object_grid().as_ref()),
+            view.parts(count, folder.dataset.array.description().object_grid().as_ref()),
         )),
         Some(_) => fail!(Usage, "--part: there can be at most {} parts", u32::MAX),
         None => None,
@@ -88,7 +88,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         },
     };
     let mut cells = cells.peekable();
-    let lookups = if folder.array.is_remote() {
+    let lookups = if folder.dataset.array.is_remote() {
         REMOTE_LOOKUPS
     } else {
         1
@@ -104,8 +104,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let failure = OnceLock::new();
         let are_jobs = fan_out(lookups, &batch, |(name, _)| match failure.get() {
             Some(error) => Err(Error::clone(error)),
-            None => tree
-                .is_job(&folder, name, args.todo)
+            None => folder
+                .is_job(name, args.todo)
                 .inspect_err(|error| _ = failure.set(error.clone())),
         });
         let mut lines = String::new();

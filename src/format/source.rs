@@ -4,6 +4,7 @@
 //! says that its member lies, into a zip, or into a container file. The [`Site`] that it ends at is
 //! then offered to the formats of the table.
 
+mod access;
 mod container;
 mod site;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use super::{Array, amended};
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
 use crate::storage::{self, Deadline, Location, Storage, ZipStorage, join};
+use access::Accesses;
 use container::Container;
 use site::Site;
 
@@ -77,6 +79,21 @@ impl Source {
     pub(crate) fn open(text: &str) -> Result<Self> {
         let (storage, key) = storage::open(text)?;
         Self::open_in(storage, key)
+    }
+
+    /// Like [`Self::open`], but a local folder that holds no store yet is no error.
+    pub(crate) fn open_even_if_empty(text: &str) -> Result<Self> {
+        let (storage, key) = storage::open(text)?;
+        match Self::open_in(storage.clone(), key.clone()) {
+            Err(error)
+                if error.kind() == Kind::NotFound
+                    && !storage.is_remote()
+                    && storage.is_directory(&key)? =>
+            {
+                Ok(Self::at(storage, key))
+            }
+            opened => opened,
+        }
     }
 
     /// Like [`Self::open`], for what [`Self::location`] gave.
@@ -185,6 +202,14 @@ impl Source {
             }
             Err(error) => Ok(Some(Node::Broken(error))),
             node => node,
+        }
+    }
+
+    /// The owners and modes that guard the group at `path`, or the dataset `array` there.
+    pub(crate) fn access(&self, path: &str, array: Option<&dyn Array>) -> Result<Accesses> {
+        match self.find(path)? {
+            Some(site) => Accesses::of(&site, array),
+            None => Ok(Accesses::default()),
         }
     }
 

@@ -11,19 +11,20 @@ use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
     INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
     ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use super::Options;
 use super::caching::SmallReaders;
-use super::caller::Caller;
 use super::dispatch::Dispatcher;
 use super::errno::errno;
+use super::forgetting::Forgetter;
 use super::interrupts::Interrupts;
 use super::replies::Replies;
+use super::{Options, caller_of, xattrs};
 use crate::error::{Result, error};
-use crate::tree::{Access, Attributes, HandleId, Ino, Opened, Tree};
-use crate::volume::Loans;
+use crate::storage;
+use crate::tree::{Access, Attributes, Caller, HandleId, Ino, Opened, ReadRequest, Tree};
+use crate::volume::LentRows;
 
 /// Larger blocks make programs read megabytes when they only want a header.
 const BLOCK: u32 = 4096;
@@ -32,6 +33,8 @@ const UNKNOWN_INO: INodeNo = INodeNo(0xffff_ffff);
 /// The kernel reads ahead for all files in one queue of this length. It is long so that the files
 /// of a stalled dataset do not fill it.
 const MOST_IN_BACKGROUND: u16 = 512;
+/// Lets forgetting catch up with programs that look up very many names.
+const LOOKUP_DELAY: Duration = Duration::from_micros(500);
 
 /// `answer!(reply, outcome, |value| ...)` sends the error, or else what the last part says.
 macro_rules! answer {
@@ -51,14 +54,13 @@ fn text(name: &OsStr) -> Result<&str> {
         .ok_or_else(|| error!(NotFound, "{name:?}: names in a mount are UTF-8"))
 }
 
-fn access(caller: Caller, flags: i32) -> Access {
+fn access(flags: i32) -> Access {
     let writes = flags & libc::O_ACCMODE != libc::O_RDONLY;
-    let process = if writes { caller.process() } else { 0 };
     Access {
+        reads: flags & libc::O_ACCMODE != libc::O_WRONLY,
         writes,
         truncates: writes && flags & libc::O_TRUNC != 0,
         appends: flags & libc::O_APPEND != 0,
-        process,
     }
 }
 
@@ -69,9 +71,11 @@ fn name_only(is_directory: bool) -> Attributes {
         ino: Ino::ROOT,
         is_directory,
         is_writable: false,
+        owner: None,
         len: 0,
         modified: SystemTime::UNIX_EPOCH,
         valid_for: Duration::ZERO,
+        name_valid_for: Duration::ZERO,
     }
 }
 
@@ -91,32 +95,26 @@ pub(super) fn kernel_threads(options: &Options) -> usize {
 #[derive(Clone)]
 pub(super) struct Adapter {
     tree: Arc<Tree>,
-    uid: u32,
-    gid: u32,
-    umask: u16,
+    ownership: storage::Access,
     allows_direct_io: bool,
     replies: Arc<Replies>,
     small_readers: Arc<SmallReaders>,
     dispatcher: Arc<Dispatcher>,
     interrupts: Interrupts,
+    forgetter: Arc<Forgetter>,
 }
 
 impl Adapter {
-    pub(super) fn new(tree: Arc<Tree>, options: &Options) -> Self {
+    pub(super) fn new(tree: Arc<Tree>, options: &Options, forgetter: Arc<Forgetter>) -> Self {
         Self {
             tree,
-            uid: options
-                .uid
-                .unwrap_or_else(|| rustix::process::geteuid().as_raw()),
-            gid: options
-                .gid
-                .unwrap_or_else(|| rustix::process::getegid().as_raw()),
-            umask: options.umask.unwrap_or(0o022),
+            ownership: options.ownership(),
             allows_direct_io: !options.buffered,
             replies: Arc::default(),
             small_readers: Arc::new(SmallReaders::new()),
             dispatcher: Arc::new(Dispatcher::new(kernel_threads(options))),
             interrupts: Interrupts::default(),
+            forgetter,
         }
     }
 
@@ -124,6 +122,26 @@ impl Adapter {
     fn serve(&self, serve: impl FnOnce(&Self) + Send + 'static) {
         let this = self.clone();
         self.dispatcher.run(move || serve(&this));
+    }
+
+    fn reply_entry(&self, reply: ReplyEntry, found: &Attributes) {
+        let attr = self.attr(found);
+        reply.entry_with_ttls(
+            &found.valid_for,
+            &found.name_valid_for,
+            &attr,
+            Generation(0),
+        );
+    }
+
+    fn lookup_name(&self, parent: Ino, name: &OsStr, caller: Caller) -> Result<Option<Attributes>> {
+        let name = text(name)?;
+        match self.forgetter.path_wanted_by(caller) {
+            Some(path) if self.tree.is_idle_name(parent, name, &path) => return Ok(None),
+            None if self.tree.has_far_too_many_names() => std::thread::sleep(LOOKUP_DELAY),
+            _ => {}
+        }
+        self.tree.lookup(parent, name, caller)
     }
 
     fn reply_opened(
@@ -144,6 +162,7 @@ impl Adapter {
             ino,
             is_directory,
             is_writable,
+            owner,
             len,
             modified,
             ..
@@ -152,6 +171,10 @@ impl Adapter {
         if is_writable {
             mode |= 0o222;
         }
+        let owner = owner.unwrap_or(storage::Access {
+            mode: mode & self.ownership.mode,
+            ..self.ownership
+        });
         FileAttr {
             ino: INodeNo(ino.0),
             size: len,
@@ -162,11 +185,11 @@ impl Adapter {
             ctime: modified,
             crtime: modified,
             kind: file_type(is_directory),
-            perm: mode & !self.umask,
+            perm: owner.mode as u16,
             // For a directory, 1 tells `find` that the number of subdirectories is unknown.
             nlink: 1,
-            uid: self.uid,
-            gid: self.gid,
+            uid: owner.uid,
+            gid: owner.gid,
             rdev: 0,
             blksize: BLOCK,
             flags: 0,
@@ -196,6 +219,8 @@ impl Filesystem for Adapter {
             Flags::FUSE_AUTO_INVAL_DATA,
             Flags::FUSE_DO_READDIRPLUS,
             Flags::FUSE_PARALLEL_DIROPS,
+            // Or the kernel asks for an extended attribute before every write.
+            Flags::FUSE_HANDLE_KILLPRIV_V2,
         ] {
             let _ = config.add_capabilities(optional);
         }
@@ -213,12 +238,11 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (name, reply) = (name.to_owned(), self.interrupts.allow(request, reply));
+        let caller = caller_of(request);
         self.serve(move |this| {
-            let outcome = text(&name).and_then(|name| this.tree.lookup(Ino(parent.0), name));
+            let outcome = this.lookup_name(Ino(parent.0), &name, caller);
             match (reply.take(), outcome) {
-                (Some(reply), Ok(Some(found))) => {
-                    reply.entry(&found.valid_for, &this.attr(&found), Generation(0));
-                }
+                (Some(reply), Ok(Some(found))) => this.reply_entry(reply, &found),
                 (Some(reply), Ok(None)) => reply.error(Errno::ENOENT),
                 (Some(reply), Err(error)) => reply.error(errno(&error)),
                 (None, Ok(Some(found))) => this.tree.forget(found.ino, 1),
@@ -255,7 +279,7 @@ impl Filesystem for Adapter {
     /// Modes, owners and times are accepted and not kept: savers fail if they are refused.
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _mode: Option<u32>,
         _uid: Option<u32>,
@@ -272,12 +296,10 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
+        let (handle, caller) = (handle.map(|handle| HandleId(handle.0)), caller_of(request));
         self.serve(move |this| {
             let outcome = match size {
-                Some(len) => {
-                    this.tree
-                        .truncate(Ino(ino.0), handle.map(|handle| HandleId(handle.0)), len)
-                }
+                Some(len) => this.tree.truncate(Ino(ino.0), handle, len, caller),
                 None => this.tree.attributes(Ino(ino.0)),
             };
             answer!(reply, outcome, |found| reply
@@ -301,32 +323,42 @@ impl Filesystem for Adapter {
 
     fn mkdir(
         &self,
-        _: &Request,
-        _: INodeNo,
-        _: &OsStr,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
         _: u32,
         _: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn rmdir(&self, _: &Request, _: INodeNo, _: &OsStr, reply: ReplyEmpty) {
-        reply.error(Errno::EPERM);
-    }
-
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = name.to_owned();
+        let (name, caller) = (name.to_owned(), caller_of(request));
         self.serve(move |this| {
-            let outcome = text(&name).and_then(|name| this.tree.unlink(Ino(parent.0), name));
-            answer!(reply, outcome);
+            let make = |name| this.tree.make_directory(Ino(parent.0), name, caller);
+            answer!(reply, text(&name).and_then(make), |made| {
+                this.reply_entry(reply, &made);
+            });
+        });
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (name, caller) = (name.to_owned(), caller_of(request));
+        self.serve(move |this| {
+            let remove = |name| this.tree.remove_directory(Ino(parent.0), name, caller);
+            answer!(reply, text(&name).and_then(remove));
+        });
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (name, caller) = (name.to_owned(), caller_of(request));
+        self.serve(move |this| {
+            let unlink = |name| this.tree.unlink(Ino(parent.0), name, caller);
+            answer!(reply, text(&name).and_then(unlink));
         });
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -340,10 +372,16 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EINVAL);
         }
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        let caller = caller_of(request);
         self.serve(move |this| {
             let rename = |name| {
-                this.tree
-                    .rename(Ino(parent.0), name, Ino(new_parent.0), text(&new_name)?)
+                this.tree.rename(
+                    Ino(parent.0),
+                    name,
+                    Ino(new_parent.0),
+                    text(&new_name)?,
+                    caller,
+                )
             };
             answer!(reply, text(&name).and_then(rename));
         });
@@ -361,15 +399,15 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, caller) = (name.to_owned(), Caller::of(request));
+        let (name, caller) = (name.to_owned(), caller_of(request));
         self.serve(move |this| {
-            let access = access(caller, flags);
+            let access = access(flags);
             let outcome =
-                text(&name).and_then(|name| this.tree.create(Ino(parent.0), name, access));
+                text(&name).and_then(|name| this.tree.create(Ino(parent.0), name, access, caller));
             answer!(reply, outcome, |(found, opened)| {
                 let flags = this.open_flags(caller, &opened, access);
                 reply.created(
-                    &found.valid_for,
+                    &found.name_valid_for,
                     &this.attr(&found),
                     Generation(0),
                     FileHandle(opened.handle.0),
@@ -380,16 +418,21 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let caller = Caller::of(request);
-        let access = access(caller, flags.0);
+        let caller = caller_of(request);
+        let access = access(flags.0);
         if access.writes {
             return self.serve(move |this| {
-                this.reply_opened(reply, this.tree.open(Ino(ino.0), access), caller, access);
+                this.reply_opened(
+                    reply,
+                    this.tree.open(Ino(ino.0), access, caller),
+                    caller,
+                    access,
+                );
             });
         }
         let reply = self.interrupts.allow(request, reply);
         self.serve(move |this| {
-            let opened = this.tree.open(Ino(ino.0), access);
+            let opened = this.tree.open(Ino(ino.0), access, caller);
             if let Some(reply) = reply.take() {
                 this.reply_opened(reply, opened, caller, access);
             } else if let Ok(opened) = opened {
@@ -417,13 +460,15 @@ impl Filesystem for Adapter {
         };
         let reply = self.interrupts.allow(request, reply);
         self.serve(move |this| {
-            let (out, mut loans) = (&mut buffer[..size as usize], Loans::default());
-            let outcome = this
-                .tree
-                .read_or_lend(handle, offset, out, Some(&mut loans));
+            let (out, mut lent) = (&mut buffer[..size as usize], LentRows::default());
+            let request = ReadRequest {
+                lent: &mut lent,
+                abandoned: reply.abandoned(),
+            };
+            let outcome = this.tree.serve_read(handle, offset, out, request);
             if let Some(reply) = reply.take() {
                 answer!(reply, outcome, |len| {
-                    reply.data_vectored(&loans.complete(&out[..len]));
+                    reply.data_vectored(&lent.complete(&out[..len]));
                 });
             }
             this.replies.give_back(buffer);
@@ -432,7 +477,7 @@ impl Filesystem for Adapter {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -445,9 +490,9 @@ impl Filesystem for Adapter {
         let is_mapped = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
         // With direct I/O, the kernel sends no FSYNC for `O_SYNC` and `O_DSYNC`.
         let syncs = open_flags.0 & libc::O_DSYNC != 0 && !is_mapped;
-        let tree = self.tree.clone();
+        let (tree, writer) = (self.tree.clone(), (!is_mapped).then(|| caller_of(request)));
         self.dispatcher.run_on(bytes, move |bytes| {
-            let mut outcome = tree.write(HandleId(handle.0), offset, bytes, is_mapped);
+            let mut outcome = tree.write(HandleId(handle.0), offset, bytes, writer);
             if syncs {
                 outcome = outcome.and_then(|()| tree.fsync(HandleId(handle.0)));
             }
@@ -463,13 +508,8 @@ impl Filesystem for Adapter {
         _: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let caller = Caller::of(request);
-        self.serve(move |this| {
-            answer!(
-                reply,
-                this.tree.flush(HandleId(handle.0), || caller.process())
-            )
-        });
+        let caller = caller_of(request);
+        self.serve(move |this| answer!(reply, this.tree.flush(HandleId(handle.0), caller)));
     }
 
     /// Nobody waits for this, and its errors are lost.
@@ -496,8 +536,9 @@ impl Filesystem for Adapter {
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let reply = self.interrupts.allow(request, reply);
+        let caller = caller_of(request);
         self.serve(move |this| {
-            let outcome = this.tree.open_directory(Ino(ino.0));
+            let outcome = this.tree.open_directory(Ino(ino.0), caller);
             if let Some(reply) = reply.take() {
                 answer!(reply, outcome, |handle| {
                     reply.opened(FileHandle(handle.0), FopenFlags::empty());
@@ -549,7 +590,7 @@ impl Filesystem for Adapter {
                     let found = entry.attributes.unwrap_or(name_only(entry.is_directory));
                     let attr = this.attr(&found);
                     let is_full = reply.fill(|reply| {
-                        let valid_for = &found.valid_for;
+                        let valid_for = &found.name_valid_for;
                         reply.add(
                             attr.ino,
                             entry.next,
@@ -591,6 +632,38 @@ impl Filesystem for Adapter {
     /// `sync MOUNTPOINT` arrives as this. A bare `sync` never reaches a FUSE daemon.
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         self.serve(|this| answer!(reply, this.tree.sync()));
+    }
+
+    fn getxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        xattrs::reply(reply, room, xattrs::get(&self.tree, Ino(ino.0), name));
+    }
+
+    fn listxattr(&self, _: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+        let names = self.tree.xattr_names(Ino(ino.0));
+        xattrs::reply(reply, room, names.map_err(|error| errno(&error)));
+    }
+
+    fn setxattr(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        match xattrs::set(&self.tree, Ino(ino.0), name, Some(value), flags) {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(error),
+        }
+    }
+
+    fn removexattr(&self, _: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        match xattrs::set(&self.tree, Ino(ino.0), name, None, 0) {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(error),
+        }
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::caller::Caller;
+use crate::tree::Caller;
 use crate::tree::HandleId;
 
 const SMALL_READ: u32 = 48 << 10;

@@ -17,6 +17,8 @@ pub(super) fn errno(error: &Error) -> Errno {
         Kind::Busy => Errno::EBUSY,
         Kind::TooLarge => Errno::EFBIG,
         Kind::NotPermitted => Errno::EPERM,
+        Kind::Forbidden => Errno::EACCES,
+        Kind::NotEmpty => Errno::ENOTEMPTY,
         Kind::Exists => Errno::EEXIST,
         Kind::NotDirectory => Errno::ENOTDIR,
         Kind::IsDirectory => Errno::EISDIR,

@@ -9,6 +9,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use fuser::{
@@ -17,10 +18,18 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use super::caller::Caller;
+use super::caller_of;
+use crate::tree::Caller;
 
 /// If the caller's signals cannot be seen, any signal ends a request that has waited this long.
 const LONG_WAIT: Duration = Duration::from_millis(500);
+
+/// A reply, until somebody takes it to answer.
+pub(super) struct Held<Reply> {
+    reply: Mutex<Option<Reply>>,
+    /// Tells the worker that an interrupt has answered.
+    abandoned: AtomicBool,
+}
 
 /// A reply of any type that has not been sent yet.
 pub(super) trait Unsent: Send + Sync {
@@ -29,9 +38,10 @@ pub(super) trait Unsent: Send + Sync {
 
 macro_rules! can_fail {
     ($($reply:ty),+) => {$(
-        impl Unsent for Mutex<Option<$reply>> {
+        impl Unsent for Held<$reply> {
             fn fail(&self, errno: Errno) {
-                if let Some(reply) = self.lock().take() {
+                if let Some(reply) = self.reply.lock().take() {
+                    self.abandoned.store(true, Relaxed);
                     reply.error(errno);
                 }
             }
@@ -65,19 +75,22 @@ impl Interrupts {
         reply: Reply,
     ) -> Interruptible<Reply>
     where
-        Mutex<Option<Reply>>: Unsent,
+        Held<Reply>: Unsent,
     {
-        let reply = Arc::new(Mutex::new(Some(reply)));
+        let held = Arc::new(Held {
+            reply: Mutex::new(Some(reply)),
+            abandoned: AtomicBool::new(false),
+        });
         let waiting = Waiting {
-            caller: Caller::of(request),
+            caller: caller_of(request),
             since: Instant::now(),
-            reply: reply.clone(),
+            reply: held.clone(),
         };
         self.0.lock().insert(request.request_id(), waiting);
         Interruptible {
             interrupts: self.clone(),
             id: request.request_id(),
-            reply,
+            held,
         }
     }
 
@@ -101,18 +114,22 @@ impl Interrupts {
 pub(super) struct Interruptible<Reply> {
     interrupts: Interrupts,
     id: RequestId,
-    reply: Arc<Mutex<Option<Reply>>>,
+    held: Arc<Held<Reply>>,
 }
 
 impl<Reply> Interruptible<Reply> {
     /// `None` if the request was interrupted. The worker then has to undo what it did for the kernel.
     pub(super) fn take(self) -> Option<Reply> {
-        self.reply.lock().take()
+        self.held.reply.lock().take()
+    }
+
+    pub(super) fn abandoned(&self) -> &AtomicBool {
+        &self.held.abandoned
     }
 
     /// Adds to a reply that is built in steps. `None` if the request was interrupted.
     pub(super) fn fill<T>(&self, add: impl FnOnce(&mut Reply) -> T) -> Option<T> {
-        self.reply.lock().as_mut().map(add)
+        self.held.reply.lock().as_mut().map(add)
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) fn reopen_all(paths: &Receiver<PathBuf>) {
 }
 
 /// Gives this thread an empty table of descriptors, which Linux can from 5.9. It must not log afterwards.
-fn leave_descriptors() -> bool {
+pub(super) fn leave_descriptors() -> bool {
     // A signal handler writes to a pipe. On this thread there would be none, and the signal would be lost.
     let mut signals = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: the first call fills the set in, and the second only reads it.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use parking_lot::Mutex;
@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::adapter::{Adapter, kernel_threads};
+use super::forgetting::{Batch, Forgetter};
 use super::handover::{self, Notice};
 use super::preflight::{self, check_outside};
 use super::table::{self, Mounted};
@@ -34,6 +35,7 @@ pub struct Mount {
 
 pub(super) struct Shared {
     pub(super) tree: Arc<Tree>,
+    forgetter: Arc<Forgetter>,
     path: PathBuf,
     notice: Option<Notice>,
     /// Tells this mount from a later one on the same path, and finds it if a parent is renamed.
@@ -72,10 +74,12 @@ impl Shared {
 
     fn detach(&self, is_lazy: bool) -> Result<()> {
         let mut is_detached = self.is_detached.lock();
+        let _paused = (!is_lazy).then(|| self.forgetter.pause());
         if !*is_detached && let Some(path) = self.present_path()? {
             detach(&path, is_lazy)?;
         }
         *is_detached = true;
+        self.forgetter.stop();
         Ok(())
     }
 
@@ -95,10 +99,27 @@ impl Shared {
         self.stop();
     }
 
-    /// Lets the tree do its timed work, and passes on the open files whose pages are out of date.
-    fn tick_until_the_end(&self, outdated: &mpsc::SyncSender<PathBuf>) {
+    /// Lets the tree do its timed work, and passes on the names that the kernel should forget.
+    fn tick_until_the_end(&self, surplus: &mpsc::Sender<Batch>) {
         while self.failures.get().is_none() {
-            let files = self.tree.tick();
+            self.tree.tick(Instant::now());
+            if self.forgetter.is_idle()
+                && let paths = self.tree.surplus_names()
+                && !paths.is_empty()
+                && let Ok(Some(root)) = self.present_path()
+            {
+                self.forgetter.note_batch();
+                // Nobody receives it once the mount is detached.
+                let _ = surplus.send((root, paths));
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
+    /// Passes on the open files whose pages are out of date. Finding them may wait for a store.
+    fn watch_pages_until_the_end(&self, outdated: &mpsc::SyncSender<PathBuf>) {
+        while self.failures.get().is_none() {
+            let files = self.tree.outdated_files();
             if !files.is_empty()
                 && let Ok(Some(root)) = self.present_path()
             {
@@ -141,11 +162,20 @@ impl Mount {
             check_outside(&path, "--state-dir", state.path())?;
         }
 
-        let Started { tree, warnings } = tree::start(source, &options.tree, crate::ingest::refresh_levels)?;
-        let attached = attach(&tree, &path, &address, options);
+        let Started { tree, mut warnings } =
+            tree::start(source, &options.tree, crate::ingest::refresh_levels)?;
+        warnings.extend(wider_access_warning(&tree, options));
+        let forgetter = Arc::new(Forgetter::default());
+        let attached = attach(
+            Adapter::new(tree.clone(), options, forgetter.clone()),
+            &path,
+            &address,
+            options,
+        );
         let (session, mounted) = attached.inspect_err(|_| _ = tree.close())?;
         let shared = Arc::new(Shared {
             tree,
+            forgetter: forgetter.clone(),
             notice: state.and_then(|state| Notice::post(&state, &path, &address)),
             path,
             device: mounted.device.clone(),
@@ -159,8 +189,13 @@ impl Mount {
         };
         let (outdated, to_reopen) = mpsc::sync_channel(MOST_WAITING_TO_REOPEN);
         spawn("mappings", move || mappings::reopen_all(&to_reopen))?;
-        let ticking = shared.clone();
-        spawn("tick", move || ticking.tick_until_the_end(&outdated))?;
+        let (watching, ticking) = (shared.clone(), shared.clone());
+        spawn("pages", move || {
+            watching.watch_pages_until_the_end(&outdated)
+        })?;
+        let (surplus, to_forget) = mpsc::channel();
+        spawn("forget", move || forgetter.run(&to_forget))?;
+        spawn("tick", move || ticking.tick_until_the_end(&surplus))?;
         spawn("serve", move || shared.serve(session))?;
         Ok(mount)
     }
@@ -220,14 +255,25 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         .at("a new thread")
 }
 
+/// `--allow-other` shows every store with the same owner and mode, whatever its own are.
+fn wider_access_warning(tree: &Tree, options: &Options) -> Option<String> {
+    if !options.allow_other || options.tree.share {
+        return None;
+    }
+    let store = tree.store_closed_to(options.ownership())?;
+    Some(format!(
+        "{store}: --allow-other opens this store to people whom its own mode keeps out; \
+         use --share, or narrow the mount with --gid and --umask"
+    ))
+}
+
 /// Puts the mount into the kernel's table. Requests wait until the session runs.
 fn attach(
-    tree: &Arc<Tree>,
+    adapter: Adapter,
     path: &Path,
     address: &str,
     options: &Options,
 ) -> Result<(Session<Adapter>, Mounted)> {
-    let adapter = Adapter::new(tree.clone(), options);
     let session = Session::new(adapter, path, &config(address, options))
         .map_err(|cause| preflight::explain_refusal(path, options, &cause))?;
     match table::all()?

@@ -1,100 +1,172 @@
-//! The bytes of a file that is being written: a sparse file in the journal, and which of it is set.
+//! A file that is being written: its bytes, the state of its save, and what of it is journalled.
 //!
-//! In-place writes and saves differ only in what the other bytes are: the view's, or zeros.
+//! The bytes are a sparse file in the journal, with a record of which ranges were written. Writes
+//! in place and saves differ only in what the other bytes are: the view's, or zeros. A journal
+//! entry points into this same file, so bytes that an entry needs are copied before they change.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use rangemap::RangeSet;
 
-use super::HandleId;
-use super::folder::Target;
-use crate::error::{Error, IoContext, Result};
-use crate::volume::{Commit, Payload, WriteBack};
+use super::commit::Entries;
+use super::open_files::HandleId;
+use super::save::Save;
+use super::target::Target;
+use crate::budget::{Budget, Reservation, Use};
+use crate::error::{IoContext, Result, fail};
+use crate::volume::{Payload, WriteBack};
 
 /// File systems end files long before a volume does, so an in-place draft covers a window of it.
 const WINDOW: u64 = 1 << 40;
+/// Leaves room in the window for the start of a voxel that a write begins within.
+const MARGIN: u64 = 4096;
+/// What one written range costs in the sets of a draft.
+const RANGE_BYTES: u64 = 96;
+/// A save may have this many separate ranges, however small the memory budget is.
+const RANGES_ALWAYS_ALLOWED: u64 = 1 << 17;
+const MOST_PROCESSES: usize = 16;
 
 pub(super) struct Draft {
-    pub(super) payload: Arc<Payload>,
-    file: File,
-    /// The offset in the file that the payload starts at. A save has 0.
-    origin: u64,
-    len: u64,
-    /// Unwritten bytes below this are the view's, and from here on zeros.
-    pub(super) old_len: u64,
-    pub(super) written: RangeSet<u64>,
-    /// Bytes that a commit refers to.
-    pub(super) frozen: RangeSet<u64>,
-    charged: u64,
-    /// The checksum of the latest run of consecutive writes, which saves reading them again.
-    run: (Range<u64>, crc32fast::Hasher),
-
-    /// It has to be parsed, and is stored whole or not at all.
-    pub(super) is_save: bool,
-    /// The handle that started the save.
+    pub(super) bytes: DraftBytes,
+    pub(super) save: Save,
+    pub(super) entries: Entries,
+    /// Who wrote to it last.
+    pub(super) user: u32,
+    /// The handle that emptied the file.
     pub(super) saver: Option<HandleId>,
-    /// Since it was last parsed or committed.
-    pub(super) is_changed: bool,
-    pub(super) is_bare_header: bool,
-    /// Why it could not be committed as it stands.
-    pub(super) problem: Option<Error>,
-    /// Its opener has been told of the problem.
-    pub(super) is_refused: bool,
-    /// No further write can mend the problem.
-    pub(super) is_doomed: bool,
-    pub(super) provisional: Weak<Commit>,
-    /// Its copy among the rejected files.
+    /// The latest processes that opened it for writing, or wrote to it.
+    processes: Vec<u32>,
+    /// Its copy among the kept files.
     pub(super) kept: Option<PathBuf>,
     pub(super) modified: SystemTime,
+    /// When it was last written or closed.
     pub(super) touched: Instant,
 }
 
 impl Draft {
-    /// An empty file.
-    pub(super) fn new_save(writeback: &WriteBack, saver: Option<HandleId>) -> Result<Box<Self>> {
+    pub(super) fn new(bytes: DraftBytes, save: Save, user: u32) -> Box<Self> {
+        Box::new(Self {
+            bytes,
+            save,
+            entries: Entries::default(),
+            user,
+            saver: None,
+            processes: Vec::new(),
+            kept: None,
+            modified: SystemTime::now(),
+            touched: Instant::now(),
+        })
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.bytes.len
+    }
+
+    pub(super) fn processes(&self) -> &[u32] {
+        &self.processes
+    }
+
+    pub(super) fn note_process(&mut self, process: u32) {
+        if self.processes.contains(&process) {
+            return;
+        }
+        // The first is the opener, who usually outlives the others.
+        if self.processes.len() == MOST_PROCESSES {
+            self.processes.remove(1);
+        }
+        self.processes.push(process);
+    }
+
+    pub(super) fn write(&mut self, writeback: &WriteBack, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.note_change(offset..offset + bytes.len() as u64);
+        self.bytes.write(writeback, offset, bytes)
+    }
+
+    pub(super) fn set_len(&mut self, writeback: &WriteBack, len: u64) -> Result<()> {
+        self.note_change(len..u64::MAX);
+        self.bytes.set_len(writeback, len)
+    }
+
+    fn note_change(&mut self, range: Range<u64>) {
+        self.entries.note_change(range);
+        self.modified = SystemTime::now();
+        self.touched = Instant::now();
+    }
+}
+
+pub(super) struct DraftBytes {
+    payload: Arc<Payload>,
+    /// Empty while nobody has the draft open: there can be more drafts than descriptors.
+    file: OnceLock<File>,
+    /// The offset in the file that the payload starts at. A save has 0.
+    origin: u64,
+    len: u64,
+    /// Unwritten bytes below this are the view's, and from here on zeros.
+    old_len: u64,
+    written: RangeSet<u64>,
+    /// Pays for `written`.
+    memory: Reservation,
+    most_ranges: u64,
+    /// Bytes that a journal entry refers to.
+    referenced: RangeSet<u64>,
+    /// Against `--disk-size`.
+    charged: u64,
+    /// The checksum of the latest run of consecutive writes, which saves reading them again.
+    run: (Range<u64>, crc32fast::Hasher),
+}
+
+impl DraftBytes {
+    pub(super) fn empty(writeback: &WriteBack, budget: &Arc<Budget>) -> Result<Self> {
         let (payload, file) = writeback.new_payload()?;
-        Ok(Box::new(Self {
+        Ok(Self {
             payload,
-            file,
+            file: file.into(),
             origin: 0,
             len: 0,
             old_len: 0,
             written: RangeSet::new(),
-            frozen: RangeSet::new(),
+            memory: budget.empty(Use::Ranges),
+            most_ranges: RANGES_ALWAYS_ALLOWED.max(budget.share(Use::Ranges) / RANGE_BYTES),
+            referenced: RangeSet::new(),
             charged: 0,
             run: Default::default(),
-            is_save: true,
-            saver,
-            is_changed: true,
-            is_bare_header: false,
-            problem: None,
-            is_refused: false,
-            is_doomed: false,
-            provisional: Weak::new(),
-            kept: None,
-            modified: SystemTime::now(),
-            touched: Instant::now(),
-        }))
+        })
     }
 
-    /// The view's `len` bytes, ready for writes around `offset`.
-    pub(super) fn in_place(writeback: &WriteBack, len: u64, offset: u64) -> Result<Box<Self>> {
-        let mut draft = Self::new_save(writeback, None)?;
-        // The margin leaves room for the start of a voxel that a write begins within.
-        (draft.origin, draft.len, draft.old_len) =
-            (offset.saturating_sub(4096) / WINDOW * WINDOW, len, len);
-        draft.is_save = false;
-        Ok(draft)
+    /// Turns an empty file into the view's `len` bytes, ready for writes around `offset`.
+    pub(super) fn over_view(self, len: u64, offset: u64) -> Self {
+        Self {
+            origin: offset.saturating_sub(MARGIN) / WINDOW * WINDOW,
+            len,
+            old_len: len,
+            ..self
+        }
+    }
+
+    pub(super) fn payload(&self) -> &Arc<Payload> {
+        &self.payload
     }
 
     pub(super) fn len(&self) -> u64 {
         self.len
+    }
+
+    pub(super) fn is_over_view(&self) -> bool {
+        self.old_len > 0
+    }
+
+    pub(super) fn written(&self) -> &RangeSet<u64> {
+        &self.written
+    }
+
+    pub(super) fn is_all_written(&self, range: &Range<u64>) -> bool {
+        range.is_empty() || self.written.gaps(range).next().is_none()
     }
 
     pub(super) fn charged(&self) -> u64 {
@@ -102,15 +174,20 @@ impl Draft {
     }
 
     pub(super) fn reaches(&self, offset: u64) -> bool {
-        (self.origin..self.origin + 2 * WINDOW).contains(&offset.saturating_sub(4096))
+        (self.origin..self.origin + 2 * WINDOW).contains(&offset.saturating_sub(MARGIN))
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        self.is_doomed || self.is_refused
+    pub(super) fn close_descriptor(&mut self) {
+        self.file.take();
     }
 
-    pub(super) fn payload_offset(&self, offset: u64) -> u64 {
-        offset - self.origin
+    fn file(&self) -> io::Result<&File> {
+        if let Some(file) = self.file.get() {
+            return Ok(file);
+        }
+        let path = self.payload.path();
+        let file = OpenOptions::new().read(true).write(true).open(path)?;
+        Ok(self.file.get_or_init(|| file))
     }
 
     pub(super) fn write(&mut self, writeback: &WriteBack, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -118,22 +195,18 @@ impl Draft {
         if range.is_empty() {
             return Ok(());
         }
-        self.thaw(writeback, &range)?;
-        // The holes of a save are voxels too, and count as such.
-        let added = if self.old_len == 0 {
-            range.end.saturating_sub(self.charged)
+        self.pay_for_ranges()?;
+        self.copy_if_referenced(writeback, &range)?;
+        let added = if self.is_over_view() {
+            let gaps = self.written.gaps(&range);
+            gaps.map(|gap| gap.end - gap.start).sum()
         } else {
-            self.written
-                .gaps(&range)
-                .map(|gap| gap.end - gap.start)
-                .sum()
+            // The holes of a save are voxels too, and count as such.
+            range.end.saturating_sub(self.charged)
         };
         self.charge(writeback, added)?;
-        let stored = writeback.with_room(|| {
-            self.file
-                .write_all_at(bytes, offset - self.origin)
-                .at(self.payload.path().display())
-        });
+        let write = || self.file()?.write_all_at(bytes, offset - self.origin);
+        let stored = writeback.with_room(|| write().at(self.payload.path().display()));
         if self.run.0.end != offset || stored.is_err() {
             self.run = (offset..offset, crc32fast::Hasher::new());
         }
@@ -142,30 +215,42 @@ impl Draft {
         self.run.0.end = range.end;
         self.len = self.len.max(range.end);
         self.written.insert(range);
-        self.note_change();
         Ok(())
     }
 
-    pub(super) fn set_len(&mut self, writeback: &WriteBack, len: u64) -> Result<()> {
-        self.thaw(writeback, &(len..u64::MAX))?;
-        if self.old_len == 0 {
+    fn set_len(&mut self, writeback: &WriteBack, len: u64) -> Result<()> {
+        let cut = len..u64::MAX;
+        self.copy_if_referenced(writeback, &cut)?;
+        if !self.is_over_view() {
             self.charge(writeback, len.saturating_sub(self.charged))?;
         }
-        if self.old_len == 0 || len > self.old_len || self.written.overlaps(&(len..u64::MAX)) {
-            self.file.set_len(len).at(self.payload.path().display())?;
+        if !self.is_over_view() || len > self.old_len || self.written.overlaps(&cut) {
+            let resized = self.file().and_then(|file| file.set_len(len));
+            resized.at(self.payload.path().display())?;
         }
-        self.written.remove(len..u64::MAX);
+        self.written.remove(cut);
         if self.run.0.end > len {
             self.run = Default::default();
         }
-        (self.len, self.is_save) = (len, true);
-        self.note_change();
+        self.len = len;
         Ok(())
     }
 
-    fn note_change(&mut self) {
-        (self.is_changed, self.is_refused) = (true, false);
-        (self.modified, self.touched) = (SystemTime::now(), Instant::now());
+    fn pay_for_ranges(&mut self) -> Result<()> {
+        let count = self.written.len() as u64;
+        if count >= self.most_ranges {
+            fail!(
+                NoSpace,
+                "the file is being written in over {count} separate pieces; \
+                 write it in order or in place, or raise --cache-size"
+            );
+        }
+        // In steps, so that an ordinary write does not touch the budget.
+        let bytes = count / 256 * 256 * RANGE_BYTES;
+        if bytes != self.memory.bytes() {
+            self.memory.resize(bytes);
+        }
+        Ok(())
     }
 
     fn charge(&mut self, writeback: &WriteBack, bytes: u64) -> Result<()> {
@@ -176,84 +261,91 @@ impl Draft {
         Ok(())
     }
 
-    /// Moves to a copy before `range` is changed, if a commit still needs the bytes there.
-    fn thaw(&mut self, writeback: &WriteBack, range: &Range<u64>) -> Result<()> {
-        if self.frozen.overlaps(range) && self.payload.is_committed() {
-            let (payload, mut file) = writeback.new_payload()?;
-            writeback.charge(&payload, self.charged)?;
-            let mut copy = || {
-                for range in self.written.iter() {
-                    (&self.file).seek(SeekFrom::Start(range.start - self.origin))?;
-                    file.seek(SeekFrom::Start(range.start - self.origin))?;
-                    io::copy(&mut (&self.file).take(range.end - range.start), &mut file)?;
-                }
-                file.set_len(self.file.metadata()?.len())
-            };
-            writeback.with_room(|| copy().at(payload.path().display()))?;
-            (self.payload, self.file, self.frozen) = (payload, file, RangeSet::new());
+    /// Moves to a copy before `range` is changed, if a journal entry still needs the bytes there.
+    fn copy_if_referenced(&mut self, writeback: &WriteBack, range: &Range<u64>) -> Result<()> {
+        if !self.referenced.overlaps(range) {
+            return Ok(());
         }
+        if self.payload.is_committed() {
+            let (payload, file) = writeback.new_payload()?;
+            writeback.charge(&payload, self.charged)?;
+            writeback.with_room(|| self.copy_to(&file).at(payload.path().display()))?;
+            self.payload = payload;
+            self.file = file.into();
+        }
+        self.referenced.clear();
         Ok(())
     }
 
-    pub(super) fn checksum(&self, range: Range<u64>) -> Result<u32> {
-        if self.run.0 == range {
-            return Ok(self.run.1.clone().finalize());
+    fn copy_to(&self, mut copy: &File) -> io::Result<()> {
+        let mut file = self.file()?;
+        for range in self.written.iter() {
+            let start = SeekFrom::Start(range.start - self.origin);
+            file.seek(start)?;
+            copy.seek(start)?;
+            io::copy(&mut file.take(range.end - range.start), &mut copy)?;
         }
-        self.payload
-            .checksum(range.start - self.origin, range.end - range.start)
+        copy.set_len(file.metadata()?.len())
     }
 
-    /// Reads bytes within [`Self::len`].
+    /// Lets a journal entry refer to `range`. Returns its offset in the payload, and its checksum.
+    pub(super) fn refer_to(&mut self, range: Range<u64>) -> Result<(u64, u32)> {
+        let offset = range.start - self.origin;
+        let checksum = if self.run.0 == range {
+            self.run.1.clone().finalize()
+        } else {
+            self.payload.checksum(offset, range.end - range.start)?
+        };
+        self.referenced.insert(range);
+        Ok((offset, checksum))
+    }
+
+    /// Reads bytes within [`Self::len`]. A scratch file has no `target`.
     pub(super) fn read(&self, target: Option<&Target>, offset: u64, out: &mut [u8]) -> Result<()> {
         let range = offset..offset + out.len() as u64;
-        let part = |part: &Range<u64>| {
+        let in_out = |part: &Range<u64>| {
             (part.start.max(offset) - offset) as usize..(part.end.min(range.end) - offset) as usize
         };
         for gap in self.written.gaps(&range) {
-            let (old, zeros) = out[part(&gap)]
-                .split_at_mut((self.old_len.clamp(gap.start, gap.end) - gap.start) as usize);
-            target
-                .filter(|_| !old.is_empty())
-                .map_or(Ok(()), |target| target.read(gap.start, old, false))?;
+            let old_len = self.old_len.clamp(gap.start, gap.end) - gap.start;
+            let (old, zeros) = out[in_out(&gap)].split_at_mut(old_len as usize);
+            if let Some(target) = target
+                && !old.is_empty()
+            {
+                target.read(gap.start, old)?;
+            }
             zeros.fill(0);
         }
         for written in self.written.overlapping(&range) {
             let at = written.start.max(offset) - self.origin;
-            self.file
-                .read_exact_at(&mut out[part(written)], at)
+            self.file()
+                .and_then(|file| file.read_exact_at(&mut out[in_out(written)], at))
                 .at(self.payload.path().display())?;
         }
         Ok(())
     }
 
-    pub(super) fn reader<'a>(
-        &'a self,
-        target: Option<&'a Target>,
-        position: u64,
-    ) -> impl Read + Seek + 'a {
+    pub(super) fn reader<'a>(&'a self, target: Option<&'a Target>, position: u64) -> Reader<'a> {
         Reader {
-            draft: self,
+            bytes: self,
             target,
             position,
         }
     }
 }
 
-struct Reader<'a> {
-    draft: &'a Draft,
+pub(super) struct Reader<'a> {
+    bytes: &'a DraftBytes,
     target: Option<&'a Target>,
     position: u64,
 }
 
 impl Read for Reader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let len = self
-            .draft
-            .len
-            .saturating_sub(self.position)
-            .min(out.len() as u64) as usize;
+        let left = self.bytes.len.saturating_sub(self.position);
+        let len = left.min(out.len() as u64) as usize;
         if len > 0 {
-            self.draft
+            self.bytes
                 .read(self.target, self.position, &mut out[..len])
                 .map_err(io::Error::other)?;
         }
@@ -266,7 +358,7 @@ impl Seek for Reader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(distance) => self.draft.len.checked_add_signed(distance),
+            SeekFrom::End(distance) => self.bytes.len.checked_add_signed(distance),
             SeekFrom::Current(distance) => self.position.checked_add_signed(distance),
         };
         self.position = position.ok_or(io::ErrorKind::InvalidInput)?;

@@ -15,7 +15,7 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
         }
         Folder::Group(_) => return Ok(Map::new()),
     };
-    let (about, mut info) = (folder.array.description(), folder.view.info());
+    let (about, mut info) = (folder.dataset.array.description(), folder.view.info());
     let mut add = |key: &str, value: Value| info.insert(key.into(), value);
     add("format", json!(about.format));
     add("codec", json!(about.codec));
@@ -42,13 +42,13 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
             add("crop", json!(terms.join("+")));
         }
     }
-    if let Some(reason) = folder.array.read_only_reason() {
+    if let Some(reason) = folder.dataset.array.read_only_reason() {
         add("read_only", json!(reason));
     }
     if let Some(warning) = &about.warning {
         add("warning", json!(warning));
     }
-    if is_stale(&*folder.array)? {
+    if is_stale(&*folder.dataset.array)? {
         add("stale", json!(true));
     }
     Ok(info)

@@ -1,307 +1,382 @@
-//! Looking up, creating, removing and renaming names. None of these but a rename changes a voxel.
+//! Finding the node for a name, and what `stat` says of it. Nothing here changes a name.
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
-use parking_lot::Mutex;
-
-use super::draft::Draft;
-use super::folder::{Child, Folder, Target};
-use super::io::{Access, Opened};
-use super::node::{Attributes, Body, Directory, FileState, Ino, Node, Role};
-use super::{Tree, info};
+use super::caller::Caller;
+use super::dataset::Mounted;
+use super::file::Role;
+use super::folder::{Child, Folder, ViewFolder};
+use super::info;
+use super::inodes::Inodes;
+use super::node::{Attributes, Body, Directory, Ino, Node, Place, Text};
+use super::permissions::{Need, Permissions, Rights};
+use super::reports::{NOTE_ENDING, Reports};
+use super::scratch::{Scratch, Worth};
+use super::target::Target;
 use crate::error::{Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
-use crate::storage::join;
-use crate::view::View;
+use crate::storage::{briefly, join};
 
-/// How the mount's names differ from what the store and the views give, by path.
-#[derive(Default)]
+/// The folder in which each folder's stray files are listed.
+pub(super) const UNSAVED: &str = ".unsaved";
+
 pub(super) struct Names {
-    pub(super) hidden: HashSet<Arc<str>>,
-    pub(super) scratch: BTreeMap<Arc<str>, Arc<Node>>,
+    pub(super) mounted: Arc<Mounted>,
+    pub(super) inodes: Arc<Inodes>,
+    pub(super) scratch: Scratch,
+    pub(super) reports: Arc<Reports>,
+    /// Only a shared mount has them.
+    permissions: Option<Permissions>,
+    started: SystemTime,
 }
 
-impl Tree {
-    /// Counts as one lookup, to be forgotten. The reason for an error is kept for `status`.
-    pub(crate) fn lookup(&self, parent: Ino, name: &str) -> Result<Option<Attributes>> {
-        let parent = self.node(parent)?;
-        let found = self
-            .find(&parent, name)
-            .inspect_err(|error| self.engine.report(error))?;
-        Ok(found.map(|node| self.introduce(&node)))
+impl Names {
+    pub(super) fn new(
+        mounted: Arc<Mounted>,
+        root: Folder,
+        reports: Arc<Reports>,
+        is_shared: bool,
+    ) -> Self {
+        let inodes = Inodes::new(&mounted.engine.budget);
+        let place = Place {
+            path: "".into(),
+            parent: None,
+        };
+        let root = inodes.add(place, Body::folder(root), None);
+        inodes.remember(&root, Duration::ZERO);
+        Self {
+            mounted,
+            inodes,
+            scratch: Scratch::default(),
+            reports,
+            permissions: is_shared.then(Permissions::default),
+            started: SystemTime::now(),
+        }
     }
 
-    pub(super) fn introduce(&self, node: &Arc<Node>) -> Attributes {
-        self.inodes.lock().remember(node);
-        self.attributes_of(node)
+    pub(super) fn is_shared(&self) -> bool {
+        self.permissions.is_some()
+    }
+
+    pub(super) fn node(&self, ino: Ino) -> Result<Arc<Node>> {
+        let forgotten = || error!(Stale, "{ino:?} has been forgotten");
+        self.inodes.get(ino).ok_or_else(forgotten)
+    }
+
+    fn refresh(&self) -> Duration {
+        self.mounted.engine.refresh(self.mounted.source.is_remote())
+    }
+
+    /// Of the group or dataset that `node` is, or is in. `None` unless the mount is shared.
+    fn rights(&self, node: &Node) -> Option<Arc<Rights>> {
+        let permissions = self.permissions.as_ref()?;
+        let Body::Directory(Directory::Stored(shown)) = &node.body else {
+            return self.rights(&*node.parent()?);
+        };
+        let folder = shown.lock().0.clone();
+        Some(permissions.of(&self.mounted, &folder, &node.path()))
+    }
+
+    pub(super) fn permit(&self, node: &Node, caller: Caller, need: Need) -> Result<()> {
+        match self.rights(node) {
+            Some(rights) if !rights.allows(caller, need) => fail!(
+                Forbidden,
+                "/{}: the store's owner and mode do not allow this to user {}",
+                node.path(),
+                caller.uid
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts as one lookup, to be forgotten. The reason for an error is kept for `status`.
+    pub(super) fn lookup(
+        &self,
+        parent: Ino,
+        name: &str,
+        caller: Caller,
+    ) -> Result<Option<Attributes>> {
+        let parent = self.node(parent)?;
+        self.permit(&parent, caller, Need::Search)?;
+        let found = self.find(&parent, name);
+        let Some(node) = found.inspect_err(|error| self.mounted.engine.report(error))? else {
+            return Ok(None);
+        };
+        if node.is_directory() {
+            self.permit(&node, caller, Need::Reach)?;
+        }
+        Ok(Some(self.introduce(&node, name)))
+    }
+
+    /// Tells the kernel of a node that it reached by `name`. Counts as one lookup.
+    pub(super) fn introduce(&self, node: &Arc<Node>, name: &str) -> Attributes {
+        let mut attributes = self.attributes(node);
+        let path = node.path();
+        // The kernel would not know that a second name is gone with the first.
+        let is_second_name = path.rsplit('/').next() != Some(name);
+        // And it would let everybody use a name that one person has looked up.
+        let is_guarded = (node.is_directory() || !path.contains('/'))
+            && (self.rights(node)).is_some_and(|rights| rights.is_behind_closed_folder());
+        if is_second_name || is_guarded {
+            attributes.name_valid_for = Duration::ZERO;
+        }
+        attributes.name_valid_for = self.inodes.remember(node, attributes.name_valid_for);
+        attributes
+    }
+
+    /// On a shared mount, the slice or volume that `name` is another spelling of; or else `name`.
+    pub(super) fn usual_name(&self, folder: &Folder, name: &str) -> String {
+        let view = folder.view().filter(|_| self.is_shared());
+        view.and_then(|folder| folder.view.usual_spelling(name))
+            .unwrap_or_else(|| name.to_owned())
+    }
+
+    /// On a shared mount, the kernel may still know a slice that was removed or replaced under
+    /// another spelling of its name.
+    pub(super) fn was_removed_under_another_name(&self, node: &Node) -> bool {
+        let is_slice = || node.file().is_ok_and(|file| file.read().folder().is_some());
+        self.is_shared() && !self.inodes.is_named(node) && is_slice()
     }
 
     pub(super) fn find(&self, parent: &Arc<Node>, name: &str) -> Result<Option<Arc<Node>>> {
-        let path = join(&parent.path(), name);
-        let names = self.names.lock();
-        if names.hidden.contains(&*path) || names.scratch.contains_key(&*path) {
-            return Ok(names.scratch.get(&*path).cloned());
+        let place = Place::within(parent, name);
+        if place.path.matches('/').count() > 2 * MAX_NESTING {
+            let most = 2 * MAX_NESTING;
+            fail!(NotFound, "a path is nested more than {most} deep");
         }
-        drop(names);
-        if path.matches('/').count() > 2 * MAX_NESTING {
-            fail!(
-                NotFound,
-                "a path is nested more than {} deep",
-                2 * MAX_NESTING
-            );
+        let directory = parent.directory()?;
+        if let Directory::Unsaved(folder) = directory {
+            return Ok(match self.scratch.get(&join(folder, name)) {
+                Some(entry) if entry.worth == Worth::Stray => Some(entry.node),
+                Some(entry) if entry.worth == Worth::Folder => {
+                    Some(self.unsaved_folder(place, entry.node.path()))
+                }
+                _ => None,
+            });
+        }
+        if let Some(entry) = self.scratch.get(&place.path) {
+            return Ok(Some(entry.node));
+        }
+        if name == UNSAVED && self.mounted.is_writable {
+            return Ok(Some(self.unsaved_folder(place, parent.path())));
+        }
+        if self.is_shared()
+            && let Some(subject) = place.path.strip_suffix(NOTE_ENDING)
+            && let Some(text) = self.reports.note_text(subject)
+        {
+            return Ok(Some(self.text(place, Text::Note, text.into_bytes())));
+        }
+        if matches!(directory, Directory::Scratch { .. }) {
+            return Ok(None);
         }
         let folder = self.folder(parent)?;
-        let old = self.inodes.lock().named(&path);
-        if let Some(old) = old
-            .as_ref()
-            .filter(|old| old.directory().is_ok() && self.folder(old).is_ok())
+        let usual = self.usual_name(&folder, name);
+        if usual == name {
+            self.find_stored(place, &folder, name)
+        } else {
+            self.find_stored(Place::within(parent, &usual), &folder, &usual)
+        }
+    }
+
+    fn find_stored(&self, place: Place, folder: &Folder, name: &str) -> Result<Option<Arc<Node>>> {
+        let path = place.path.clone();
+        if self.scratch.is_hidden(&path) {
+            return Ok(None);
+        }
+        let old = self.inodes.named(&path);
+        if let Some(old) = old.as_ref().filter(|old| old.is_directory())
+            && self.folder(old).is_ok()
         {
             return Ok(Some(old.clone()));
         }
-        let body = match self
-            .child(&folder, name)
-            .map_err(|error| error.within(&path))?
-        {
-            None => {
-                if let Folder::View(folder) = &folder {
-                    folder
-                        .view
-                        .explain_typo(name)
-                        .inspect(|typo| self.engine.report(&typo.clone().within(&path)));
-                }
-                return Ok(None);
+        let child = folder.child(&self.mounted, name);
+        match child.map_err(|error| error.within(&path))? {
+            Child::Folder(folder) => {
+                let body = Body::folder(folder);
+                Ok(Some(self.inodes.add(place, body, old.as_ref())))
             }
-            Some(Child::Folder(folder)) => Body::Directory(Box::new(Directory {
-                parent: Some(parent.clone()),
-                shown: Mutex::new((folder, Instant::now())),
-            })),
-            Some(Child::Info) => {
-                let text = info::render(&folder)?;
-                if old
-                    .as_ref()
-                    .is_some_and(|old| matches!(&old.body, Body::Info(known) if **known == *text))
-                {
-                    return Ok(old);
-                }
-                Body::Info(text.into())
+            Child::Info => Ok(Some(self.text(place, Text::Info, info::render(folder)?))),
+            Child::Text(text) => Ok(Some(self.text(place, Text::ReadOnly, text))),
+            Child::File(target) => {
+                let node = self.file(place, &target);
+                let is_there = node.file()?.read().is_being_saved() || target.is_listed()?;
+                Ok(is_there.then_some(node))
             }
-            Some(Child::File(target)) => {
-                let same = old.as_ref().filter(|old| shows(old, &target));
-                let is_written = same
-                    .and_then(|node| node.file().ok())
-                    .is_some_and(|state| is_being_saved(&state.read()));
-                if !is_written && !target.is_listed()? {
-                    return Ok(None);
-                } else if same.is_some() {
-                    return Ok(old);
+            Child::Impossible(reason) => fail!(NotFound, "{path}: {reason}"),
+            Child::Unknown => {
+                if let Some(typo) = folder.view().and_then(|each| each.view.explain_typo(name)) {
+                    self.mounted.engine.report(&typo.within(&path));
                 }
-                FileState::body(Role::Voxels(target))
+                Ok(None)
             }
-        };
-        Ok(Some(self.inodes.lock().add(&path, body, old.as_ref())))
+        }
     }
 
-    /// The voxels that a file of this name would hold. `None` makes it a scratch file.
-    fn destination(&self, parent: &Node, name: &str) -> Result<Option<Arc<Target>>> {
-        let path = join(&parent.path(), name);
-        let found = match self.folder(parent)? {
-            Folder::Broken(error) => Err(error.with_kind(Kind::ReadOnly)),
-            // A random name such as `tmpk3v_41` can parse as a term.
-            folder => match self.child(&folder, name) {
-                Err(error) if error.kind() == Kind::NotFound && View::is_view_name(name) => {
-                    Ok(None)
-                }
-                found => found,
+    /// The node for a file of a view: the one that it has, unless that shows something else.
+    pub(super) fn file(&self, place: Place, target: &Target) -> Arc<Node> {
+        let shows = |old: &Node| old.file().is_ok_and(|file| file.read().shows(target));
+        match self.inodes.named(&place.path) {
+            Some(old) if shows(&old) => old,
+            old => (self.inodes).add(place, Body::file(Role::of(target)), old.as_ref()),
+        }
+    }
+
+    pub(super) fn text(&self, place: Place, kind: Text, text: Vec<u8>) -> Arc<Node> {
+        match self.inodes.named(&place.path) {
+            Some(old) if matches!(&old.body, Body::Text(_, known) if **known == *text) => old,
+            old => (self.inodes).add(place, Body::Text(kind, text.into()), old.as_ref()),
+        }
+    }
+
+    fn unsaved_folder(&self, place: Place, of: Arc<str>) -> Arc<Node> {
+        let body = Body::Directory(Directory::Unsaved(of));
+        self.inodes.add(place, body, None)
+    }
+
+    /// What a folder of the source or of a view shows now. It keeps its inode when the store
+    /// changes under it.
+    pub(super) fn folder(&self, node: &Node) -> Result<Folder> {
+        let path = node.path();
+        let Directory::Stored(shown) = node.directory()? else {
+            fail!(NotFound, "{path}: this folder is not in the store");
+        };
+        let (folder, checked) = shown.lock().clone();
+        let is_fresh = checked.elapsed() < self.refresh();
+        let is_current = match &folder {
+            // Its owner may be mending its permissions.
+            Folder::View(view) => view.is_current() && (view.write_refusal.is_none() || is_fresh),
+            Folder::Group(_) | Folder::Broken(_) => is_fresh,
+        };
+        if is_current {
+            return Ok(folder);
+        }
+        let reopen = || {
+            let Some(parent) = node.parent() else {
+                return Folder::root(&self.mounted);
+            };
+            let name = path.rsplit('/').next().unwrap_or_default();
+            match self.folder(&parent)?.child(&self.mounted, name)? {
+                Child::Folder(folder) => Ok(folder),
+                _ => fail!(NotFound, "{path}: it is gone from the store"),
+            }
+        };
+        let folder = match folder {
+            // While a server is down, the datasets below must still be reached to save into the
+            // journal.
+            Folder::Group(_) if self.mounted.source.is_remote() => match briefly(reopen) {
+                Err(error) if error.kind() == Kind::Io => folder,
+                reopened => reopened?,
             },
+            _ => reopen()?,
         };
-        let checked = found.and_then(|child| match child {
-            None => Ok(None),
-            Some(Child::File(target)) => target.check_writable().map(|()| Some(target)),
-            Some(Child::Info) => Err(error!(
-                NotPermitted,
-                "this file is computed, and cannot be replaced"
-            )),
-            Some(Child::Folder(_)) => Err(error!(IsDirectory, "this is a folder")),
-        });
-        checked
-            .map_err(|error| error.within(path))
-            .inspect_err(|error| self.engine.report(error))
+        *shown.lock() = (folder.clone(), Instant::now());
+        Ok(folder)
     }
 
-    /// Creates a file and opens it. Under a view's name that starts a save.
-    pub(crate) fn create(
-        &self,
-        parent: Ino,
-        name: &str,
-        access: Access,
-    ) -> Result<(Attributes, Opened)> {
-        self.writeback()?;
-        let parent = self.node(parent)?;
-        let path = join(&parent.path(), name);
-        let target = self.destination(&parent, name)?;
-        let old = self.inodes.lock().named(&path);
-        // A save that failed has left an `out` folder, but `>>` may still complete it.
-        let continued = old
-            .clone()
-            .filter(|old| target.as_ref().is_some_and(|target| shows(old, target)));
-        let has_draft = continued
-            .as_ref()
-            .and_then(|node| node.file().ok())
-            .is_some_and(|state| state.read().draft.is_some());
-        let role = target.clone().map_or(Role::Scratch, Role::Voxels);
-        let node = continued.unwrap_or_else(|| {
-            self.inodes
-                .lock()
-                .add(&path, FileState::body(role), old.as_ref())
-        });
-        let truncates = access.truncates || !(has_draft && access.appends);
-        let opened = self
-            .open_node(
-                &node,
-                Access {
-                    writes: true,
-                    truncates,
-                    ..access
+    /// Follows a whole path, and explains a name that is not there.
+    pub(super) fn walk(&self, path: &str) -> Result<Ino> {
+        let mut ino = Ino::ROOT;
+        for name in path.split('/').filter(|name| !["", "."].contains(name)) {
+            let parent = self.node(ino)?;
+            parent.directory().map_err(|error| error.within(path))?;
+            if let Some(found) = self.lookup(ino, name, Caller::default())? {
+                ino = found.ino;
+                continue;
+            }
+            return Err(match self.folder(&parent)? {
+                Folder::Broken(error) => error,
+                Folder::Group(_) => error!(
+                    NotFound,
+                    "{path}: there is no '{name}'; `slicefs info` lists the datasets"
+                ),
+                Folder::View(folder) => match folder.child(name)? {
+                    Child::Unknown => folder.view.explain_unknown(name).within(path),
+                    _ => error!(
+                        NotFound,
+                        "{path}: it has not been saved yet, or is not ready"
+                    ),
                 },
-            )
-            .inspect_err(|_| self.inodes.lock().unname_if_forgotten(&node))?;
-        let mut names = self.names.lock();
-        names.hidden.remove(&*path);
-        if target.is_none() {
-            names.scratch.insert(node.path(), node.clone());
+            });
         }
-        drop(names);
-        Ok((self.introduce(&node), opened))
+        Ok(ino)
     }
 
-    fn existing(&self, parent: Ino, name: &str) -> Result<Arc<Node>> {
-        self.writeback()?;
-        self.find(&self.node(parent)?, name)?
-            .ok_or_else(|| error!(NotFound, "{name}: there is no such file"))
+    pub(super) fn attributes(&self, node: &Node) -> Attributes {
+        let (mut is_writable, mut author) = (self.mounted.is_writable, None);
+        let (mut len, mut modified, mut valid_for) = (0, self.started, Duration::ZERO);
+        match &node.body {
+            Body::Directory(Directory::Stored(shown)) => {
+                let refuses = |view: &Arc<ViewFolder>| view.write_refusal.is_some();
+                is_writable &= !shown.lock().0.view().is_some_and(refuses);
+                valid_for = self.refresh();
+            }
+            Body::Directory(Directory::Scratch { author: uid }) => author = Some(*uid),
+            Body::Directory(Directory::Unsaved(_)) => {}
+            Body::Text(kind, text) => {
+                is_writable &= *kind != Text::ReadOnly;
+                len = text.len() as u64;
+            }
+            Body::File(state) => {
+                let state = state.read();
+                len = state.len();
+                modified = modified.max(state.modified().unwrap_or(modified));
+                match &state.role {
+                    Role::Scratch { author: uid } => author = Some(*uid),
+                    Role::Voxels {
+                        folder,
+                        is_writable: can_be_saved,
+                        ..
+                    } => {
+                        is_writable = *can_be_saved;
+                        valid_for = if state.draft.is_some() || folder.is_filtered() {
+                            Duration::ZERO
+                        } else if state.handles > 0 {
+                            // Or a `stat` would keep the kernel from asking before a `read`.
+                            state.life_of_pages(&folder.dataset.volume)
+                        } else {
+                            self.refresh()
+                        };
+                    }
+                }
+            }
+        }
+        let is_directory = node.is_directory();
+        let rights = self.rights(node);
+        Attributes {
+            ino: node.ino,
+            is_directory,
+            is_writable,
+            owner: rights.and_then(|rights| rights.shown(is_directory, is_writable, author)),
+            len,
+            modified,
+            valid_for,
+            name_valid_for: valid_for,
+        }
     }
 
-    pub(crate) fn unlink(&self, parent: Ino, name: &str) -> Result<()> {
-        let node = self.existing(parent, name)?;
-        let target = match &node.body {
-            Body::Info(_) => None,
-            _ => self.resolve(&node, &mut node.file()?.write())?,
+    /// What the kernel is told when it asks on behalf of a `read` or `lseek`, never of a `stat`.
+    pub(super) fn attributes_for_reading(&self, node: &Node) -> Result<Attributes> {
+        let mut attributes = self.attributes(node);
+        let Ok(file) = node.file() else {
+            return Ok(attributes);
         };
-        if let Some((target, out)) = target
-            .as_ref()
-            .and_then(|target| Some((target, target.folder.view.out_name()?)))
-        {
-            // A record that is still to be written would bring the name back.
-            self.writeback()?
-                .sync(Some((target.volume(), &target.core)))?;
-            target
-                .volume()
-                .records(out)
-                .forget(target.file.saved_box())?;
-        } else {
-            // `cp -f` and `mv` unlink what they cannot overwrite, and could not create it again.
-            target.map_or(Ok(()), |target| target.check_writable())?;
-            let mut names = self.names.lock();
-            if names.scratch.remove(&node.path()).is_none() {
-                names.hidden.insert(node.path());
-            }
+        let Some(volume) = file.read().volume().cloned() else {
+            return Ok(attributes);
+        };
+        volume.check_metadata()?;
+        let mut state = file.write();
+        let life = state.life_of_pages(&volume);
+        if life.is_zero() {
+            state.drop_pages(&volume);
+            // This mtime expires at once, so no program sees it.
+            attributes.modified = SystemTime::now();
         }
-        self.inodes.lock().unname(&node);
-        Ok(())
+        // Even where the name may come and go, the size is the view's.
+        attributes.valid_for = match state.draft {
+            Some(_) => Duration::ZERO,
+            None => life,
+        };
+        Ok(attributes)
     }
-
-    /// Only scratch files move. Onto a view's name, the file is parsed and committed at once.
-    pub(crate) fn rename(
-        &self,
-        parent: Ino,
-        name: &str,
-        new_parent: Ino,
-        new_name: &str,
-    ) -> Result<()> {
-        let node = self.existing(parent, name)?;
-        let old_path = node.path();
-        if !self.names.lock().scratch.contains_key(&old_path) {
-            fail!(
-                NotPermitted,
-                "{old_path}: a slice cannot be renamed; copy it"
-            );
-        }
-        let new_parent = self.node(new_parent)?;
-        let path: Arc<str> = join(&new_parent.path(), new_name).into();
-        let target = self.destination(&new_parent, new_name)?;
-        if let Some(target) = &target {
-            self.writers.claim(&node, target, &path)?;
-        }
-        let mut state = node.file()?.write();
-        if let Some(target) = &target {
-            let saved = state
-                .draft
-                .as_deref_mut()
-                .map_or(Ok(()), |draft| self.save_renamed(&path, draft, target));
-            if saved.is_err() {
-                self.writers.remove(node.ino);
-                return saved;
-            }
-            state.role = Role::Voxels(target.clone());
-        }
-        let mut names = self.names.lock();
-        names.scratch.remove(&old_path);
-        names.hidden.remove(&path);
-        if target.is_none() {
-            names.scratch.insert(path.clone(), node.clone());
-        }
-        drop(names);
-        let mut inodes = self.inodes.lock();
-        inodes.unname(&node);
-        *node.path.lock() = path;
-        inodes.name(&node);
-        drop(inodes);
-        if state.writers == 0 {
-            self.finish_locked(&node, &mut state);
-        }
-        drop(state);
-        target.inspect(|target| self.end_superseded_drafts(&node, target));
-        Ok(())
-    }
-
-    fn save_renamed(&self, path: &str, draft: &mut Draft, target: &Target) -> Result<()> {
-        draft.is_changed = true;
-        self.commit(path, draft, target)
-            .inspect_err(|reason| self.reject(path, draft, None, reason))
-    }
-
-    pub(super) fn keep_scratch_files(&self) {
-        let scratch = std::mem::take(&mut self.names.lock().scratch);
-        let reason = error!(Invalid, "this is not the name of a slice or a volume");
-        for (path, node) in scratch {
-            if let Some(mut draft) = node
-                .file()
-                .ok()
-                .and_then(|state| state.write().draft.take())
-            {
-                self.reject(&path, &mut draft, None, &reason);
-            }
-        }
-    }
-}
-
-/// Whether `node` is still the file for `target`, which has its name.
-fn shows(node: &Node, target: &Target) -> bool {
-    node.file().is_ok_and(|state| {
-        let state = state.read();
-        let is_resized = state.draft.is_none() && state.len() != target.file.len();
-        !is_resized
-            && state
-                .folder()
-                .is_some_and(|folder| folder.shows_the_same_as(&target.folder))
-    })
-}
-
-/// What makes a file exist in an `out` folder before it has a record.
-pub(super) fn is_being_saved(state: &FileState) -> bool {
-    state
-        .draft
-        .as_ref()
-        .is_some_and(|draft| !draft.has_failed() && (state.writers > 0 || draft.is_bare_header))
 }

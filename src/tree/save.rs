@@ -1,278 +1,415 @@
-//! Committing a draft: parsing it if it is a save, and putting its voxels in the journal.
+//! When a save is finished. No system call says so, and this module holds all the rules.
+//!
+//! It does no I/O. [`Save::next`] takes what has happened to a file, asks what the file holds if
+//! that matters, and says what to do with the journal, what to answer and what to report.
+//!
+//! 1. `O_TRUNC`, creating a file, truncating it to nothing or renaming a file onto its name starts
+//!    a save. Any other write is in place, until it changes the header or the size. From then on
+//!    it is a save over the old bytes.
+//! 2. A write that fails, or that proves the file wrong, fails the save for good.
+//! 3. Each `close` of a changed save parses it. A valid file is journalled provisionally: it is
+//!    read and recovered, but published only after the last release, a sync or another `open` for
+//!    writing. An invalid file withdraws what the save journalled before.
+//! 4. An invalid file is an error only in the `close` of the process that opened it, since a
+//!    shell's children close a file that the shell builds in pieces. It is no error if more is
+//!    expected: if the file is empty, has only had its size set, is a correct header alone, or is
+//!    a TIFF with too few pages that was opened read-write.
+//! 5. *Holes* are voxels that a file of full size has not had written. They become zeros once
+//!    the writers have let go of the file in the ordinary way. After an [`Interruption`], and
+//!    always on a shared mount, a save with holes is invalid.
+//! 6. The writer's `fsync` stores the written voxels of a save with holes, except on a shared mount.
+//!    It fails if the file is complete and wrong, and succeeds if it is merely unfinished, since
+//!    `dd oflag=dsync` syncs after every block.
+//! 7. At the last release an invalid save is kept and reported, and an empty one is ignored.
+//! 8. The draft then lingers, and an `open` without `O_TRUNC` continues it.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, Write};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::time::Duration;
 
-use super::Tree;
-use super::draft::Draft;
-use super::folder::Target;
-use crate::error::{Error, IoContext, Kind, Result, fail};
-use crate::volume::{NewCommit, Payload, WriteBack, Written};
+use crate::error::{Error, Kind, Result, error};
 
-/// A second file in the journal, for voxels that a draft does not hold as the dataset does.
-struct Transcript<'a> {
-    writeback: &'a WriteBack,
-    file: Option<(Arc<Payload>, File)>,
-    len: u64,
-    /// Kept aside because `Write` can only pass on an `io::Error`.
-    failure: Option<Error>,
+/// Long enough for `>>`, and for a program that reopens its file to patch it.
+pub(super) const LINGER: Duration = Duration::from_secs(5);
+/// For a save that is expected to go on, which may have to compute its next page first.
+const LINGER_FOR_MORE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub(super) enum Save {
+    /// No save has started: the writes change only the bytes that they cover.
+    InPlace,
+    /// It has changed since it was last journalled or found invalid.
+    Writing(Option<Interruption>),
+    /// It is in the journal as it stands.
+    Journalled { has_holes: bool },
+    /// It cannot be stored as it stands, but further writes may mend it.
+    Invalid {
+        flaw: Flaw,
+        problem: Error,
+        interruption: Option<Interruption>,
+        /// Its opener has had the problem as an error.
+        was_told: bool,
+    },
+    /// No further write can mend it.
+    Failed(Error),
 }
 
-impl<'a> Transcript<'a> {
-    fn new(writeback: &'a WriteBack) -> Self {
-        Self {
-            writeback,
-            file: None,
-            len: 0,
-            failure: None,
-        }
-    }
-
-    fn open(&mut self) -> Result<&(Arc<Payload>, File)> {
-        let opened = self
-            .file
-            .take()
-            .map_or_else(|| self.writeback.new_payload(), Ok)?;
-        Ok(self.file.insert(opened))
-    }
-
-    /// Returns where the bytes start.
-    fn append(&mut self, bytes: &[u8]) -> Result<u64> {
-        let (writeback, offset) = (self.writeback, self.len);
-        let (payload, file) = self.open()?;
-        writeback.charge(payload, bytes.len() as u64)?;
-        writeback.with_room(|| {
-            file.write_all_at(bytes, offset)
-                .at(payload.path().display())
-        })?;
-        self.len += bytes.len() as u64;
-        Ok(offset)
-    }
+/// A sign that the holes of a save were not meant as zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Interruption {
+    Killed,
+    Unlinked,
+    /// By path, or through another handle than the one that emptied the file.
+    SizeSetByPath,
+    /// In a scratch file, which may be renamed onto a slice later.
+    WriteFailed,
+    Unmounted,
 }
 
-impl Write for Transcript<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.append(bytes)
-            .map(|_| bytes.len())
-            .map_err(|error| io::Error::other(self.failure.insert(error).clone()))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// `is_let_go` says that no writer is known to have the file open or mapped any longer.
+#[derive(Clone, Debug)]
+pub(super) enum Event {
+    /// Bytes were written, or the size was set. `reshapes` if that changed the header or the size.
+    Changed {
+        reshapes: bool,
+    },
+    /// A write failed, or proved the file wrong.
+    WriteFailed(Error),
+    Interrupted(Interruption),
+    Opened,
+    Closed {
+        by_opener: bool,
+        is_read_write: bool,
+        is_let_go: bool,
+    },
+    Fsync {
+        by_writer: bool,
+        is_let_go: bool,
+    },
+    /// The whole mount is synced.
+    Sync {
+        is_let_go: bool,
+    },
+    /// A scratch file takes the name of a slice.
+    Renamed {
+        is_let_go: bool,
+    },
+    /// The last writing handle is gone.
+    Released,
 }
 
-impl Tree {
-    /// Commits a draft if it has changed. A flush does not mean finished, so this is repeatable:
-    /// a save's commit is provisional, and each attempt replaces or withdraws the one before.
-    pub(super) fn commit(&self, path: &str, draft: &mut Draft, target: &Target) -> Result<()> {
-        let writeback = self.journal()?;
-        // Only a wrong file stays wrong; a full disk may have been cleared.
-        let is_worth_retrying = draft
-            .problem
-            .as_ref()
-            .is_some_and(|problem| problem.kind() != Kind::Invalid);
-        if !draft.is_doomed && (draft.is_changed || is_worth_retrying) {
-            // When its rename is refused, GIMP goes on to put its metadata into the old file. That is no good save.
-            let is_suspect = draft.is_save
-                && draft.len() > 0
-                && self.rejections.lock().has_just_refused_rename(path);
-            let before = is_suspect.then(|| checksum_of_voxels(target)).flatten();
-            let earlier = std::mem::take(&mut draft.provisional);
-            draft.problem = journal_draft(writeback, path, draft, target).err();
-            writeback.withdraw(target.volume(), &earlier);
-            let is_bare_header = draft.problem.is_some()
-                && draft.old_len == 0
-                && target
-                    .file
-                    .unfinished(&mut draft.reader(None, 0), draft.len())
-                    == Some(crate::view::Unfinished::BareHeader);
-            (draft.is_changed, draft.is_bare_header) = (false, is_bare_header);
-            if draft.problem.is_none()
-                && draft.is_save
-                && (before.is_none() || before != checksum_of_voxels(target))
-            {
-                self.rejections.lock().clear(path, draft.kept.take());
-            }
-        }
-        draft.problem.clone().map_or(Ok(()), Err)
-    }
+/// What parsing a draft has found.
+#[derive(Clone, Debug)]
+pub(super) enum Contents {
+    Whole,
+    /// A valid file with unwritten voxels. `is_blank` if no byte at all was written.
+    Holes {
+        is_blank: bool,
+    },
+    Flawed(Flaw, Error),
 }
 
-/// `None` if they cannot be read.
-fn checksum_of_voxels(target: &Target) -> Option<u32> {
-    let (voxels, mut buffer) = (
-        target
-            .file
-            .plain_range()
-            .unwrap_or(0..target.file.voxel_bytes()),
-        vec![0; 1 << 20],
-    );
-    let mut checksum = crc32fast::Hasher::new();
-    for start in voxels.clone().step_by(buffer.len()) {
-        let len = (voxels.end - start).min(buffer.len() as u64) as usize;
-        target.read(start, &mut buffer[..len], false).ok()?;
-        checksum.update(&buffer[..len]);
-    }
-    Some(checksum.finalize())
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flaw {
+    Empty,
+    /// Only its size has been set.
+    Blank,
+    BareHeader,
+    TooFewPages,
+    /// It is not a whole image so far.
+    CutShort,
+    Holes,
+    /// It is a whole image, but not one for this name.
+    Wrong,
+    /// The file may be right, but a disk or the store failed. The next event tries again.
+    Trouble,
 }
 
-fn journal_draft(
-    writeback: &WriteBack,
-    path: &str,
-    draft: &mut Draft,
-    target: &Target,
-) -> Result<()> {
-    let (voxels, mut decoded) = (
-        target
-            .file
-            .plain_range()
-            .unwrap_or(0..target.file.voxel_bytes()),
-        Transcript::new(writeback),
-    );
-    let start = match draft.is_save {
-        true => {
-            let mut file = BufReader::new(draft.reader(Some(target), 0));
-            let parsed = target.file.parse_save(&mut file, draft.len(), &mut decoded);
-            decoded.failure.take().map_or(parsed, Err)?
-        }
-        false => Some(voxels.start),
-    };
-    let whole = 0..voxels.end - voxels.start;
-    let ranges = if draft.old_len > 0 && start == Some(voxels.start) {
-        complete_voxels(writeback, draft, target)?
-    } else {
-        let needed = start.map_or(
-            voxels.start..draft.len().clamp(voxels.start, voxels.end),
-            |start| start..start + whole.end,
-        );
-        if draft.old_len > 0 && !needed.is_empty() && draft.written.gaps(&needed).next().is_some() {
-            fail!(
-                Invalid,
-                "its header was changed so that the pixels move, but they were not all written again"
-            );
-        }
-        vec![whole]
-    };
-
-    let (mut written, mut converted) = (Vec::new(), Transcript::new(writeback));
-    let item_size = target.file.item_size();
-    for range in ranges {
-        let Some(extents) = target.file.extents(range.clone()) else {
-            let mut bytes: Box<dyn Read> = match start {
-                Some(start) => Box::new(draft.reader(Some(target), start + range.start)),
-                None => Box::new(rewound(decoded.open()?)?),
-            };
-            target.file.convert(
-                range,
-                &mut bytes,
-                &target.folder.voxels(),
-                &mut |selection, values| {
-                    written.push(Written {
-                        selection,
-                        offset: converted.append(values)?,
-                        crc32: crc32fast::hash(values),
-                    });
-                    Ok(())
-                },
-            )?;
-            continue;
-        };
-        for (selection, offset) in extents {
-            let len = selection.count() * item_size;
-            written.push(match start.map(|start| start + offset) {
-                Some(at) => {
-                    draft.frozen.insert(at..at + len);
-                    Written {
-                        selection,
-                        offset: draft.payload_offset(at),
-                        crc32: draft.checksum(at..at + len)?,
-                    }
-                }
-                None => Written {
-                    selection,
-                    offset,
-                    crc32: decoded.open()?.0.checksum(offset, len)?,
-                },
-            });
-        }
-    }
-    if written.is_empty() {
-        return Ok(());
-    }
-    let payload = converted
-        .file
-        .as_ref()
-        .or(decoded.file.as_ref().filter(|_| start.is_none()))
-        .map_or(&draft.payload, |(payload, _)| payload);
-    let out = target
-        .folder
-        .view
-        .out_name()
-        .filter(|_| draft.is_save)
-        .map(|name| (name.to_owned(), target.file.saved_box().clone()));
-    let commit = writeback.commit(
-        target.volume(),
-        NewCommit {
-            file: path,
-            payload,
-            written,
-            out,
-            is_provisional: draft.is_save,
-        },
-    )?;
-    draft.provisional = commit;
-    target.note_saved();
-    Ok(())
-}
-
-fn rewound((payload, file): &(Arc<Payload>, File)) -> Result<&File> {
-    let mut file = file;
-    file.rewind().at(payload.path().display()).map(|()| file)
-}
-
-/// Fills in the rest of each voxel that is only partly written, and returns the written ranges,
-/// counted from the first voxel.
-fn complete_voxels(
-    writeback: &WriteBack,
-    draft: &mut Draft,
-    target: &Target,
-) -> Result<Vec<Range<u64>>> {
-    let (voxels, item_size) = (
-        target
-            .file
-            .plain_range()
-            .unwrap_or(0..target.file.voxel_bytes()),
-        target.file.item_size(),
-    );
-    let ranges = |draft: &Draft| {
-        let counted = |range: &Range<u64>| {
-            range.start.max(voxels.start) - voxels.start..range.end.min(voxels.end) - voxels.start
-        };
-        if voxels.is_empty() {
-            Vec::new()
+impl Contents {
+    /// For a file that was parsed, and whose voxels could then not be journalled.
+    pub(super) fn refused(error: Error) -> Self {
+        if error.kind() == Kind::Invalid {
+            Self::Flawed(Flaw::Wrong, error)
         } else {
-            draft
-                .written
-                .overlapping(&voxels)
-                .map(counted)
-                .collect::<Vec<_>>()
+            Self::Flawed(Flaw::Trouble, error)
         }
-    };
-    for edge in ranges(draft)
-        .iter()
-        .flat_map(|range| [range.start, range.end])
-        .filter(|edge| !edge.is_multiple_of(item_size))
-    {
-        let (offset, voxel) = (
-            voxels.start + edge / item_size * item_size,
-            &mut [0; 16][..item_size as usize],
-        );
-        draft.read(Some(target), offset, voxel)?;
-        draft.write(writeback, offset, voxel)?;
     }
-    Ok(ranges(draft))
 }
+
+/// What to do with the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    Nothing,
+    /// Journal the file in place of its provisional entry.
+    Journal(Extent),
+    /// Let its provisional entry be published.
+    Confirm,
+    Withdraw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Extent {
+    /// All its voxels, in an entry that can still be withdrawn.
+    Provisional,
+    /// All its voxels, for good.
+    Final,
+    /// The voxels that have been written, for good.
+    Written,
+}
+
+pub(super) struct Step {
+    pub(super) save: Save,
+    pub(super) action: Action,
+    /// For the program whose call this was.
+    pub(super) reply: Result<()>,
+    /// Why the file has to be kept and reported.
+    pub(super) report: Option<Error>,
+}
+
+impl Step {
+    fn to(save: Save, action: Action) -> Self {
+        Self {
+            save,
+            action,
+            reply: Ok(()),
+            report: None,
+        }
+    }
+}
+
+impl Save {
+    /// The one transition function. It calls `parse` only if the answer depends on the file.
+    ///
+    /// If the step's [`Action::Journal`] fails, ask again with [`Contents::refused`].
+    pub(super) fn next(
+        &self,
+        event: &Event,
+        is_shared: bool,
+        parse: impl FnOnce() -> Contents,
+    ) -> Step {
+        let stay = |action| Step::to(self.clone(), action);
+        match (self, event) {
+            (Self::Failed(problem), _) => {
+                let mut step = stay(Action::Nothing);
+                match event {
+                    Event::Released => step.report = Some(problem.clone()),
+                    Event::Sync { .. } | Event::Opened | Event::Interrupted(_) => {}
+                    _ => step.reply = Err(problem.clone()),
+                }
+                step
+            }
+            // Whoever closed it before was told that it is safe.
+            (_, Event::Opened) => stay(Action::Confirm),
+
+            (Self::InPlace, Event::Changed { reshapes: false } | Event::Interrupted(_)) => {
+                stay(Action::Nothing)
+            }
+            (Self::InPlace, Event::WriteFailed(problem)) => Step {
+                reply: Err(problem.clone()),
+                ..stay(Action::Nothing)
+            },
+            (_, Event::Changed { .. }) => {
+                Step::to(Self::Writing(self.interruption()), Action::Nothing)
+            }
+            (_, Event::WriteFailed(problem)) => Step {
+                reply: Err(problem.clone()),
+                ..Step::to(Self::Failed(problem.clone()), Action::Withdraw)
+            },
+
+            // The release of a finished save may come after its removal, or after the unmount.
+            (Self::Journalled { has_holes }, Event::Interrupted(why))
+                if !has_holes || *why != Interruption::Killed =>
+            {
+                stay(Action::Nothing)
+            }
+            (_, Event::Interrupted(why)) => Step::to(Self::Writing(Some(*why)), Action::Nothing),
+
+            (Self::InPlace, _) => match parse() {
+                Contents::Flawed(_, problem) => Step {
+                    report: matches!(event, Event::Released).then(|| problem.clone()),
+                    reply: Err(problem),
+                    ..stay(Action::Nothing)
+                },
+                _ => stay(Action::Journal(Extent::Final)),
+            },
+            (
+                Self::Journalled { has_holes: true },
+                Event::Fsync {
+                    by_writer: true, ..
+                },
+            ) => self.judge(event, is_shared, parse()),
+            (Self::Journalled { .. }, Event::Closed { .. }) => stay(Action::Nothing),
+            (Self::Journalled { .. }, _) => stay(Action::Confirm),
+            (Self::Invalid { flaw, problem, .. }, _)
+                if !matches!(flaw, Flaw::Holes | Flaw::Trouble) =>
+            {
+                self.refuse(event, *flaw, problem.clone())
+            }
+            (Self::Writing(_) | Self::Invalid { .. }, _) => self.judge(event, is_shared, parse()),
+        }
+    }
+
+    /// Rules 3, 5 and 6, for a save that has just been parsed.
+    fn judge(&self, event: &Event, is_shared: bool, contents: Contents) -> Step {
+        let journal = |has_holes| {
+            let extent = match event {
+                Event::Closed { .. } | Event::Renamed { .. } => Extent::Provisional,
+                _ => Extent::Final,
+            };
+            Step::to(Self::Journalled { has_holes }, Action::Journal(extent))
+        };
+        let is_blank = match contents {
+            Contents::Whole => return journal(false),
+            Contents::Flawed(flaw, problem) => return self.refuse(event, flaw, problem),
+            Contents::Holes { is_blank } => is_blank,
+        };
+        let flaw = if is_blank { Flaw::Blank } else { Flaw::Holes };
+        let interruption = self.interruption();
+        match (event, interruption) {
+            _ if is_shared => self.refuse(event, flaw, unwritten(interruption)),
+            (
+                Event::Fsync {
+                    by_writer: true, ..
+                },
+                _,
+            ) => Step::to(
+                Self::Writing(interruption),
+                Action::Journal(Extent::Written),
+            ),
+            (_, Some(_)) => self.refuse(event, flaw, unwritten(interruption)),
+            (_, None) if event.is_let_go() => journal(true),
+            (_, None) => Step::to(Self::Writing(None), Action::Withdraw),
+        }
+    }
+
+    /// Rules 4, 6 and 7: who hears of a flaw.
+    fn refuse(&self, event: &Event, flaw: Flaw, problem: Error) -> Step {
+        let interruption = self.interruption();
+        // Truncating a file and extending it again loses nobody's work.
+        let flaw = match (flaw, interruption) {
+            (Flaw::Blank, Some(Interruption::SizeSetByPath)) => Flaw::Empty,
+            _ => flaw,
+        };
+        let is_error = match (event, flaw) {
+            (Event::Renamed { .. }, _) | (_, Flaw::Trouble) => true,
+            (Event::Fsync { .. }, Flaw::Wrong) => true,
+            (_, Flaw::Empty | Flaw::Blank | Flaw::BareHeader) => false,
+            (
+                Event::Closed {
+                    by_opener,
+                    is_read_write,
+                    ..
+                },
+                _,
+            ) => *by_opener && !(flaw == Flaw::TooFewPages && *is_read_write),
+            _ => false,
+        };
+        let was_told = matches!(self, Self::Invalid { was_told: true, .. });
+        let is_reported = matches!(event, Event::Released) && flaw != Flaw::Empty;
+        Step {
+            reply: if is_error {
+                Err(problem.clone())
+            } else {
+                Ok(())
+            },
+            report: is_reported.then(|| problem.clone()),
+            action: Action::Withdraw,
+            save: Self::Invalid {
+                flaw,
+                problem,
+                interruption,
+                was_told: was_told || (is_error && flaw != Flaw::Trouble),
+            },
+        }
+    }
+
+    fn interruption(&self) -> Option<Interruption> {
+        match self {
+            Self::Writing(interruption) | Self::Invalid { interruption, .. } => *interruption,
+            Self::InPlace | Self::Journalled { .. } | Self::Failed(_) => None,
+        }
+    }
+
+    pub(super) fn is_in_place(&self) -> bool {
+        matches!(self, Self::InPlace)
+    }
+
+    pub(super) fn is_journalled(&self) -> bool {
+        matches!(self, Self::Journalled { .. })
+    }
+
+    pub(super) fn is_failed(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    /// Why it is not stored, if its writer has been given an error.
+    pub(super) fn refusal(&self) -> Option<&Error> {
+        match self {
+            Self::Failed(problem) => Some(problem),
+            Self::Invalid {
+                problem, was_told, ..
+            } if *was_told => Some(problem),
+            _ => None,
+        }
+    }
+
+    /// Whether its writer is expected to open it again and complete it.
+    pub(super) fn expects_more(&self) -> bool {
+        matches!(
+            self,
+            Self::Invalid {
+                flaw: Flaw::Blank | Flaw::BareHeader | Flaw::TooFewPages,
+                interruption: None,
+                was_told: false,
+                ..
+            }
+        )
+    }
+
+    /// Rule 8: how long the file keeps its own bytes after the last release.
+    pub(super) fn linger(&self) -> Option<Duration> {
+        match self {
+            Self::InPlace | Self::Failed(_) => None,
+            // A reader would take its holes for the dataset's voxels.
+            Self::Invalid {
+                flaw: Flaw::Holes, ..
+            }
+            | Self::Invalid {
+                flaw: Flaw::Blank,
+                interruption: Some(_),
+                ..
+            } => None,
+            _ if self.expects_more() => Some(LINGER_FOR_MORE),
+            _ => Some(LINGER),
+        }
+    }
+}
+
+impl Event {
+    fn is_let_go(&self) -> bool {
+        match self {
+            Self::Closed { is_let_go, .. }
+            | Self::Fsync { is_let_go, .. }
+            | Self::Sync { is_let_go }
+            | Self::Renamed { is_let_go } => *is_let_go,
+            Self::Released => true,
+            _ => false,
+        }
+    }
+}
+
+fn unwritten(interruption: Option<Interruption>) -> Error {
+    let cause = match interruption {
+        Some(Interruption::Killed) => "its writer was killed",
+        Some(Interruption::Unlinked) => "it was removed",
+        Some(Interruption::SizeSetByPath) => "its size was set by path, and it was closed",
+        Some(Interruption::WriteFailed) => "a write to it failed, and it was closed",
+        Some(Interruption::Unmounted) => "the mount ended",
+        None => "it was closed, or its connection was lost,",
+    };
+    error!(
+        Invalid,
+        "{cause} before all its voxels were written; save the whole file again"
+    )
+}
+
+#[cfg(test)]
+mod tests;

@@ -7,6 +7,7 @@ use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
 use super::Tree;
+use super::dataset::Mounted;
 use crate::error::{IoContext, Result, fail};
 use crate::format::Source;
 use crate::volume::{Engine, Held, RefreshLevels, Settings, StateDir, WriteBack};
@@ -17,6 +18,8 @@ pub(crate) struct Options {
     pub(crate) writable: bool,
     /// Terms that are applied to every dataset.
     pub(crate) view: String,
+    /// Each store's own permissions apply, and only whole saves are stored.
+    pub(crate) share: bool,
     /// Coarser levels follow the finest.
     pub(crate) downsample: bool,
     pub(crate) settings: Settings,
@@ -30,7 +33,11 @@ pub(crate) struct Started {
 }
 
 /// Recovers earlier writes, and starts publishing. [`Tree::close`] ends that.
-pub(crate) fn start(source: Source, options: &Options, refresh_levels: RefreshLevels) -> Result<Started> {
+pub(crate) fn start(
+    source: Source,
+    options: &Options,
+    refresh_levels: RefreshLevels,
+) -> Result<Started> {
     prepare_spill_dir(&options.settings.spill_dir)?;
     let engine = Engine::new(options.settings.clone());
     let state = StateDir::new(options.state_dir.as_deref());
@@ -46,7 +53,8 @@ pub(crate) fn start(source: Source, options: &Options, refresh_levels: RefreshLe
                 state.path().display()
             ));
         }
-        let tree = Arc::new(Tree::new(source, engine, None, &options.view)?);
+        let mounted = Mounted::new(source, engine, false, &options.view);
+        let tree = Arc::new(Tree::of(mounted, None, options.share)?);
         return Ok(Started { tree, warnings });
     }
 
@@ -55,20 +63,16 @@ pub(crate) fn start(source: Source, options: &Options, refresh_levels: RefreshLe
     let address = source.address();
     if Path::new(&address).is_dir() && rustix::fs::access(&address, Access::WRITE_OK).is_err() {
         warnings.push(format!(
-            "{address}: you may not write to this folder; unless you may to its datasets, saves \
-             will stay in the journal"
+            "{address}: you may not write to this folder; unless you may to its datasets, they \
+             are read-only"
         ));
     }
     if options.downsample {
         engine.follow_pyramids(refresh_levels);
     }
     let writeback = WriteBack::new(engine.clone(), state);
-    let tree = Tree::new(
-        source.clone(),
-        engine.clone(),
-        Some(writeback.clone()),
-        &options.view,
-    )?;
+    let mounted = Mounted::new(source.clone(), engine.clone(), true, &options.view);
+    let tree = Tree::of(mounted, Some(writeback.clone()), options.share)?;
     for reason in writeback.recover(Held::Keep, Some(&source))?.held {
         engine.report_held(&reason);
     }

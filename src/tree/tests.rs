@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Access, HandleId, Tree};
+use super::{Access, Caller, HandleId, Tree};
 use crate::error::Result;
 use crate::format::{Node, Source};
 use crate::index::{Region, Selection};
@@ -24,7 +24,11 @@ const SHAPE: [u64; 3] = [5, 3, 7];
 const PLANE: usize = 21;
 const VOXELS: usize = 5 * PLANE;
 const DATASET: &str = "store/color/1";
-const PROCESS: u32 = 7;
+const CALLER: Caller = Caller {
+    thread: 0,
+    uid: 0,
+    gid: 0,
+};
 
 #[derive(Clone, Copy, Debug)]
 enum Format {
@@ -242,10 +246,10 @@ struct Daemon {
 }
 
 const IN_PLACE: Access = Access {
+    reads: false,
     writes: true,
     truncates: false,
     appends: false,
-    process: PROCESS,
 };
 const SAVE: Access = Access {
     truncates: true,
@@ -254,20 +258,23 @@ const SAVE: Access = Access {
 
 impl Daemon {
     fn open(&self, path: &str, access: Access) -> Result<HandleId> {
-        Ok(self.tree.open(self.tree.walk(path)?, access)?.handle)
+        Ok(self
+            .tree
+            .open(self.tree.walk(path)?, access, CALLER)?
+            .handle)
     }
 
     fn create(&self, path: &str) -> Result<HandleId> {
         let (folder, name) = split(path);
         Ok(self
             .tree
-            .create(self.tree.walk(folder)?, name, SAVE)?
+            .create(self.tree.walk(folder)?, name, SAVE, CALLER)?
             .1
             .handle)
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
-        let outcome = self.tree.flush(handle, || PROCESS);
+        let outcome = self.tree.flush(handle, CALLER);
         self.tree.release(handle);
         outcome
     }
@@ -275,7 +282,7 @@ impl Daemon {
     fn save(&self, path: &str, values: &[u16]) {
         let handle = self.create(path).unwrap();
         self.tree
-            .write(handle, 0, &bytes_of(values), false)
+            .write(handle, 0, &bytes_of(values), Some(CALLER))
             .unwrap();
         self.close(handle).unwrap();
     }

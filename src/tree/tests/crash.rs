@@ -162,7 +162,7 @@ impl Script {
     fn run(&self, daemon: &Daemon) {
         let (tree, slice) = (&daemon.tree, |z| voxels_at(&[z], YS, XS));
         let write = |handle, offset, values: &[u16]| {
-            tree.write(handle, offset, &bytes_of(values), false)
+            tree.write(handle, offset, &bytes_of(values), Some(CALLER))
                 .unwrap()
         };
 
@@ -173,7 +173,7 @@ impl Script {
             write(scratch, 0, values);
             daemon.close(scratch).unwrap();
             let view = tree.walk("z_1..+x_..2+xz").unwrap();
-            tree.rename(tree.walk("").unwrap(), "part", view, "y0001.raw")
+            tree.rename(tree.walk("").unwrap(), "part", view, "y0001.raw", CALLER)
                 .unwrap();
         });
         let patched = daemon.open("z0001.raw", IN_PLACE).unwrap();
@@ -188,10 +188,10 @@ impl Script {
         let cut = daemon.open("z0000.raw", SAVE).unwrap();
         self.sets(&slice(0), 0x0505, |values| {
             write(cut, 0, values);
-            tree.flush(cut, || PROCESS).unwrap();
+            tree.flush(cut, CALLER).unwrap();
         });
         self.sets(&slice(0), 0x0101, |_| {
-            tree.truncate(tree.walk("z0000.raw").unwrap(), Some(cut), 10)
+            tree.truncate(tree.walk("z0000.raw").unwrap(), Some(cut), 10, CALLER)
                 .unwrap();
             daemon.close(cut).unwrap_err();
         });

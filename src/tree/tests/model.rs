@@ -276,11 +276,7 @@ impl Model {
 
     /// Lets the seconds pass for which a closed save keeps its own bytes.
     fn end_lingering(&self) {
-        let tree = &self.daemon().tree;
-        tree.writers
-            .nodes()
-            .iter()
-            .for_each(|node| tree.end_draft(node, |state| state.writers == 0));
+        self.daemon().tree.end_lingering();
     }
 
     fn read(&mut self) -> Option<()> {
@@ -307,13 +303,13 @@ impl Model {
         let (file, way) = (self.free_file()?, self.dice.below(5));
         self.log(format_args!("open {} in way {way}", file.path));
         let (tree, (folder, name)) = (&self.daemon().tree, split(&file.path));
-        let node = tree.node(tree.walk(&file.path).unwrap()).unwrap();
-        let lingers = node.file().unwrap().read().draft.is_some();
+        let lingers = tree.has_draft(tree.walk(&file.path).unwrap());
         let handle = match way {
             0 | 1 => self.persist(|daemon| daemon.open(&file.path, IN_PLACE)),
             2 | 3 => self.persist(|daemon| daemon.open(&file.path, SAVE)),
             _ => {
-                tree.unlink(tree.walk(folder).unwrap(), name).unwrap();
+                tree.unlink(tree.walk(folder).unwrap(), name, CALLER)
+                    .unwrap();
                 assert_eq!(tree.walk(&file.path).unwrap_err().kind(), Kind::NotFound);
                 self.persist(|daemon| daemon.create(&file.path))
             }
@@ -322,7 +318,7 @@ impl Model {
         if way >= 2 {
             self.daemon()
                 .tree
-                .write(handle, 0, &file.header, false)
+                .write(handle, 0, &file.header, Some(CALLER))
                 .unwrap();
             draft = Draft::Save {
                 bytes: file.header.clone(),
@@ -355,7 +351,7 @@ impl Model {
         self.log(format_args!("write {} {range:?}", file.path));
         self.daemon()
             .tree
-            .write(handle, range.start as u64, &written, false)
+            .write(handle, range.start as u64, &written, Some(CALLER))
             .unwrap();
         self.unsync(&file.voxels[(range.start - start) / 2..(range.end - start).div_ceil(2)]);
         match &mut self.writers[number].draft {
@@ -386,8 +382,13 @@ impl Model {
         let len = len[self.dice.below(3)];
         self.history.push(format!("ftruncate {} {len}", file.path));
         let tree = &self.daemon.as_ref().unwrap().tree;
-        tree.truncate(tree.walk(&file.path).unwrap(), Some(*handle), len as u64)
-            .unwrap();
+        tree.truncate(
+            tree.walk(&file.path).unwrap(),
+            Some(*handle),
+            len as u64,
+            CALLER,
+        )
+        .unwrap();
         bytes.resize(len, 0);
         Some(())
     }
@@ -403,10 +404,10 @@ impl Model {
         self.end_lingering();
         let (tree, (folder, name)) = (&self.daemon().tree, split(&file.path));
         let (ino, folder) = (tree.walk(&file.path).unwrap(), tree.walk(folder).unwrap());
-        tree.truncate(ino, None, len as u64).unwrap();
-        tree.truncate(ino, None, file.len() as u64).unwrap();
+        tree.truncate(ino, None, len as u64, CALLER).unwrap();
+        tree.truncate(ino, None, file.len() as u64, CALLER).unwrap();
         assert_eq!(
-            tree.rename(folder, name, folder, "gone")
+            tree.rename(folder, name, folder, "gone", CALLER)
                 .unwrap_err()
                 .kind(),
             Kind::NotPermitted
@@ -434,16 +435,16 @@ impl Model {
             daemon.create("part").unwrap(),
             daemon.tree.walk("").unwrap(),
         );
-        daemon.tree.write(scratch, 0, &bytes, false).unwrap();
+        daemon.tree.write(scratch, 0, &bytes, Some(CALLER)).unwrap();
         daemon.close(scratch).unwrap();
         let rename = |daemon: &Daemon| {
             daemon
                 .tree
-                .rename(root, "part", daemon.tree.walk(folder)?, name)
+                .rename(root, "part", daemon.tree.walk(folder)?, name, CALLER)
         };
         if is_short {
             assert_eq!(rename(daemon).unwrap_err().kind(), Kind::Invalid);
-            daemon.tree.unlink(root, "part").unwrap();
+            daemon.tree.unlink(root, "part", CALLER).unwrap();
         } else {
             self.persist(rename);
             self.unsync(&file.voxels);
@@ -457,14 +458,11 @@ impl Model {
         self.log(format!("flush {}", self.writers[number].file.path));
         let (handle, is_whole) = (self.writers[number].handle, self.writers[number].is_whole());
         if is_whole {
-            self.persist(|daemon| daemon.tree.flush(handle, || PROCESS));
+            self.persist(|daemon| daemon.tree.flush(handle, CALLER));
         } else {
             let Writer { file, .. } = &self.writers[number];
             let is_begun = self.writers[number].bytes(&self.array).len() > file.header.len();
-            assert_eq!(
-                self.daemon().tree.flush(handle, || PROCESS).is_err(),
-                is_begun
-            );
+            assert_eq!(self.daemon().tree.flush(handle, CALLER).is_err(), is_begun);
         }
         self.writers[number].commit(&mut self.array);
         Some(number)
