@@ -2,8 +2,10 @@
 
 mod adapter;
 mod caching;
+mod connection;
 pub(crate) mod control;
 mod dispatch;
+mod entries;
 mod errno;
 mod forgetting;
 pub(crate) mod handover;

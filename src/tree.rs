@@ -33,6 +33,7 @@ mod node;
 mod open_files;
 mod parse;
 mod permissions;
+mod quotas;
 mod reports;
 mod save;
 mod saves;
@@ -43,6 +44,8 @@ mod strays;
 mod target;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod timed_tests;
 mod writers;
 mod writing;
 mod xattrs;
@@ -90,16 +93,11 @@ impl Tree {
         writeback: Option<Arc<WriteBack>>,
         view: &str,
     ) -> Result<Self> {
-        let mounted = Mounted::new(source, engine, writeback.is_some(), view);
-        Self::of(mounted, writeback, false)
+        let mounted = Mounted::new(source, engine, writeback.is_some(), false, view);
+        Self::of(mounted, writeback)
     }
 
-    /// `is_shared` is `--share`.
-    fn of(
-        mounted: Arc<Mounted>,
-        writeback: Option<Arc<WriteBack>>,
-        is_shared: bool,
-    ) -> Result<Self> {
+    fn of(mounted: Arc<Mounted>, writeback: Option<Arc<WriteBack>>) -> Result<Self> {
         let root = Folder::root(&mounted)?;
         match &root {
             Folder::Broken(error) => return Err(error.clone()),
@@ -116,10 +114,10 @@ impl Tree {
         }
         let reports = Arc::new(reports);
         Ok(Self {
-            names: Names::new(mounted.clone(), root, reports.clone(), is_shared),
+            names: Names::new(mounted.clone(), root, reports.clone()),
             open_files: OpenFiles::default(),
             listings: Listings::default(),
-            saves: Saves::new(mounted, writeback, reports, is_shared),
+            saves: Saves::new(mounted, writeback, reports),
             xattrs: Xattrs::new(),
         })
     }

@@ -127,8 +127,9 @@ fn explain(mounted: &Mounted, status: &Status) -> Vec<String> {
     let pending = match status.pending_bytes {
         0 => "nothing".to_owned(),
         bytes => format!(
-            "{} of writes in the journal; `slicefs sync` publishes them now",
-            HumanBytes(bytes)
+            "{} of writes in the journal, the oldest for {:.0} s; `slicefs sync` publishes them now",
+            HumanBytes(bytes),
+            status.oldest_pending_seconds.unwrap_or(0.0)
         ),
     };
     let mut lines = vec![
@@ -144,12 +145,25 @@ fn explain(mounted: &Mounted, status: &Status) -> Vec<String> {
             "chunks:   {} decoded, {} encoded",
             status.chunks_decoded, status.chunks_encoded
         ),
+        format!(
+            "files:    {} open, {} served",
+            status.open_files,
+            HumanBytes(status.bytes_served)
+        ),
         format!("pending:  {pending}"),
     ];
+    let mut rejected = Vec::new();
+    for (number, message) in status.rejected.iter().enumerate() {
+        // A daemon of an earlier release gives only the message.
+        rejected.push(match status.refusals.get(number) {
+            Some(refusal) => format!("{message} (by {} at {})", refusal.user, refusal.time),
+            None => message.clone(),
+        });
+    }
     for (heading, messages) in [
         (
             "rejected: correct each file and save it again under its name, which clears its report",
-            &status.rejected,
+            &rejected,
         ),
         ("errors:   the most recent last", &status.errors),
     ] {

@@ -5,17 +5,19 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
+    Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::caching::SmallReaders;
+use super::connection::{self, kernel_threads};
 use super::dispatch::Dispatcher;
+use super::entries::{self, BLOCK, file_attr};
 use super::errno::errno;
 use super::forgetting::Forgetter;
 use super::interrupts::Interrupts;
@@ -25,16 +27,6 @@ use crate::error::{Result, error};
 use crate::storage;
 use crate::tree::{Access, Attributes, Caller, HandleId, Ino, Opened, ReadRequest, Tree};
 use crate::volume::LentRows;
-
-/// Larger blocks make programs read megabytes when they only want a header.
-const BLOCK: u32 = 4096;
-/// For an entry that is listed without being looked up. `readdir` skips entries numbered 0.
-const UNKNOWN_INO: INodeNo = INodeNo(0xffff_ffff);
-/// The kernel reads ahead for all files in one queue of this length. It is long so that the files
-/// of a stalled dataset do not fill it.
-const MOST_IN_BACKGROUND: u16 = 512;
-/// Lets forgetting catch up with programs that look up very many names.
-const LOOKUP_DELAY: Duration = Duration::from_micros(500);
 
 /// `answer!(reply, outcome, |value| ...)` sends the error, or else what the last part says.
 macro_rules! answer {
@@ -62,34 +54,6 @@ fn access(flags: i32) -> Access {
         truncates: writes && flags & libc::O_TRUNC != 0,
         appends: flags & libc::O_APPEND != 0,
     }
-}
-
-/// For an entry that is listed without its attributes. Node 0 would say so, but fuser also sends it as
-/// the entry's number. The root's has the same effect: the kernel lists the name and drops the rest.
-fn name_only(is_directory: bool) -> Attributes {
-    Attributes {
-        ino: Ino::ROOT,
-        is_directory,
-        is_writable: false,
-        owner: None,
-        len: 0,
-        modified: SystemTime::UNIX_EPOCH,
-        valid_for: Duration::ZERO,
-        name_valid_for: Duration::ZERO,
-    }
-}
-
-fn file_type(is_directory: bool) -> FileType {
-    if is_directory {
-        FileType::Directory
-    } else {
-        FileType::RegularFile
-    }
-}
-
-/// How many threads read the kernel's requests. Each keeps a buffer as large as its largest write.
-pub(super) fn kernel_threads(options: &Options) -> usize {
-    (2 * options.tree.settings.threads).clamp(8, 16)
 }
 
 #[derive(Clone)]
@@ -125,23 +89,13 @@ impl Adapter {
     }
 
     fn reply_entry(&self, reply: ReplyEntry, found: &Attributes) {
-        let attr = self.attr(found);
+        let attr = file_attr(found, self.ownership);
         reply.entry_with_ttls(
             &found.valid_for,
             &found.name_valid_for,
             &attr,
             Generation(0),
         );
-    }
-
-    fn lookup_name(&self, parent: Ino, name: &OsStr, caller: Caller) -> Result<Option<Attributes>> {
-        let name = text(name)?;
-        match self.forgetter.path_wanted_by(caller) {
-            Some(path) if self.tree.is_idle_name(parent, name, &path) => return Ok(None),
-            None if self.tree.has_far_too_many_names() => std::thread::sleep(LOOKUP_DELAY),
-            _ => {}
-        }
-        self.tree.lookup(parent, name, caller)
     }
 
     fn reply_opened(
@@ -157,43 +111,10 @@ impl Adapter {
         });
     }
 
-    fn attr(&self, attributes: &Attributes) -> FileAttr {
-        let &Attributes {
-            ino,
-            is_directory,
-            is_writable,
-            owner,
-            len,
-            modified,
-            ..
-        } = attributes;
-        let mut mode = if is_directory { 0o555 } else { 0o444 };
-        if is_writable {
-            mode |= 0o222;
-        }
-        let owner = owner.unwrap_or(storage::Access {
-            mode: mode & self.ownership.mode,
-            ..self.ownership
+    fn reply_attributes(&self, reply: ReplyAttr, outcome: Result<Attributes>) {
+        answer!(reply, outcome, |found| {
+            reply.attr(&found.valid_for, &file_attr(&found, self.ownership));
         });
-        FileAttr {
-            ino: INodeNo(ino.0),
-            size: len,
-            // With fewer, `tar -S` takes the file for a hole and archives zeros.
-            blocks: len.div_ceil(512),
-            atime: modified,
-            mtime: modified,
-            ctime: modified,
-            crtime: modified,
-            kind: file_type(is_directory),
-            perm: owner.mode as u16,
-            // For a directory, 1 tells `find` that the number of subdirectories is unknown.
-            nlink: 1,
-            uid: owner.uid,
-            gid: owner.gid,
-            rdev: 0,
-            blksize: BLOCK,
-            flags: 0,
-        }
     }
 
     fn open_flags(&self, caller: Caller, opened: &Opened, access: Access) -> FopenFlags {
@@ -210,25 +131,7 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        use InitFlags as Flags;
-        // Without this, `O_TRUNC` arrives as a truncation that no handle is the saver of.
-        config
-            .add_capabilities(Flags::FUSE_ATOMIC_O_TRUNC)
-            .map_err(|_| std::io::ErrorKind::Unsupported)?;
-        for optional in [
-            Flags::FUSE_AUTO_INVAL_DATA,
-            Flags::FUSE_DO_READDIRPLUS,
-            Flags::FUSE_PARALLEL_DIROPS,
-            // Or the kernel asks for an extended attribute before every write.
-            Flags::FUSE_HANDLE_KILLPRIV_V2,
-        ] {
-            let _ = config.add_capabilities(optional);
-        }
-        self.allows_direct_io &= config
-            .add_capabilities(Flags::FUSE_DIRECT_IO_ALLOW_MMAP)
-            .is_ok();
-        let _ = config.set_max_write(1 << 20);
-        let _ = config.set_max_background(MOST_IN_BACKGROUND);
+        self.allows_direct_io &= connection::negotiate(config)?.maps_direct_files;
         Ok(())
     }
 
@@ -240,7 +143,11 @@ impl Filesystem for Adapter {
         let (name, reply) = (name.to_owned(), self.interrupts.allow(request, reply));
         let caller = caller_of(request);
         self.serve(move |this| {
-            let outcome = this.lookup_name(Ino(parent.0), &name, caller);
+            let look_up = |name| {
+                this.forgetter
+                    .look_up(&this.tree, Ino(parent.0), name, caller)
+            };
+            let outcome = text(&name).and_then(look_up);
             match (reply.take(), outcome) {
                 (Some(reply), Ok(Some(found))) => this.reply_entry(reply, &found),
                 (Some(reply), Ok(None)) => reply.error(Errno::ENOENT),
@@ -269,9 +176,7 @@ impl Filesystem for Adapter {
                 None => this.tree.attributes(Ino(ino.0)),
             };
             if let Some(reply) = reply.take() {
-                answer!(reply, outcome, |found| {
-                    reply.attr(&found.valid_for, &this.attr(&found));
-                });
+                this.reply_attributes(reply, outcome);
             }
         });
     }
@@ -302,8 +207,7 @@ impl Filesystem for Adapter {
                 Some(len) => this.tree.truncate(Ino(ino.0), handle, len, caller),
                 None => this.tree.attributes(Ino(ino.0)),
             };
-            answer!(reply, outcome, |found| reply
-                .attr(&found.valid_for, &this.attr(&found)));
+            this.reply_attributes(reply, outcome);
         });
     }
 
@@ -408,7 +312,7 @@ impl Filesystem for Adapter {
                 let flags = this.open_flags(caller, &opened, access);
                 reply.created(
                     &found.name_valid_for,
-                    &this.attr(&found),
+                    &file_attr(&found, this.ownership),
                     Generation(0),
                     FileHandle(opened.handle.0),
                     flags,
@@ -558,19 +462,8 @@ impl Filesystem for Adapter {
         reply: ReplyDirectory,
     ) {
         let reply = self.interrupts.allow(request, reply);
-        self.serve(move |this| {
-            let outcome = this
-                .tree
-                .list(HandleId(handle.0), offset, false, &mut |entry| {
-                    let kind = file_type(entry.is_directory);
-                    let is_full =
-                        reply.fill(|reply| reply.add(UNKNOWN_INO, entry.next, kind, entry.name));
-                    is_full.unwrap_or(true)
-                });
-            if let Some(reply) = reply.take() {
-                answer!(reply, outcome);
-            }
-        });
+        let handle = HandleId(handle.0);
+        self.serve(move |this| entries::list_names(&this.tree, handle, offset, reply));
     }
 
     fn readdirplus(
@@ -582,38 +475,9 @@ impl Filesystem for Adapter {
         reply: ReplyDirectoryPlus,
     ) {
         let reply = self.interrupts.allow(request, reply);
+        let handle = HandleId(handle.0);
         self.serve(move |this| {
-            let mut looked_up = Vec::new();
-            let outcome = this
-                .tree
-                .list(HandleId(handle.0), offset, true, &mut |entry| {
-                    let found = entry.attributes.unwrap_or(name_only(entry.is_directory));
-                    let attr = this.attr(&found);
-                    let is_full = reply.fill(|reply| {
-                        let valid_for = &found.name_valid_for;
-                        reply.add(
-                            attr.ino,
-                            entry.next,
-                            entry.name,
-                            valid_for,
-                            &attr,
-                            Generation(0),
-                        )
-                    });
-                    if is_full == Some(false) && found.ino != Ino::ROOT {
-                        looked_up.push(found.ino);
-                    }
-                    is_full.unwrap_or(true)
-                });
-            match (reply.take(), outcome) {
-                (Some(reply), Ok(())) => return reply.ok(),
-                (Some(reply), Err(error)) => reply.error(errno(&error)),
-                (None, _) => {}
-            }
-            // The kernel has not seen these entries, and so will never forget them.
-            for ino in looked_up {
-                this.tree.forget(ino, 1);
-            }
+            entries::list_with_attributes(&this.tree, this.ownership, handle, offset, reply);
         });
     }
 

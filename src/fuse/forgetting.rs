@@ -2,7 +2,7 @@
 //!
 //! The notice that is meant for this takes the folder's lock, which a caller may hold while it waits
 //! for the daemon. A daemon that is killed then can never exit. So a thread that holds no
-//! descriptor looks each expired name up through the mount, and the adapter tells that thread alone
+//! descriptor looks each expired name up through the mount, and that thread alone is told
 //! that the name does not exist. The kernel then drops it.
 
 use std::path::PathBuf;
@@ -14,7 +14,11 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::mappings::leave_descriptors;
-use crate::tree::Caller;
+use crate::error::Result;
+use crate::tree::{Attributes, Caller, Ino, Tree};
+
+/// Lets forgetting catch up with programs that look up very many names.
+const LOOKUP_DELAY: Duration = Duration::from_micros(500);
 
 /// The mount point, and paths from there.
 pub(super) type Batch = (PathBuf, Vec<Arc<str>>);
@@ -63,8 +67,24 @@ impl Forgetter {
         self.is_idle.store(false, Relaxed);
     }
 
+    /// Every lookup passes through here on its way to the tree.
+    pub(super) fn look_up(
+        &self,
+        tree: &Tree,
+        parent: Ino,
+        name: &str,
+        caller: Caller,
+    ) -> Result<Option<Attributes>> {
+        match self.path_wanted_by(caller) {
+            Some(path) if tree.is_idle_name(parent, name, &path) => return Ok(None),
+            None if tree.has_far_too_many_names() => std::thread::sleep(LOOKUP_DELAY),
+            _ => {}
+        }
+        tree.lookup(parent, name, caller)
+    }
+
     /// The path that is to be forgotten, if `caller` is the thread that does so.
-    pub(super) fn path_wanted_by(&self, caller: Caller) -> Option<Arc<str>> {
+    fn path_wanted_by(&self, caller: Caller) -> Option<Arc<str>> {
         let is_own = caller.thread != 0 && caller.thread == self.thread.load(Relaxed);
         is_own.then(|| self.current.lock().clone()).flatten()
     }

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::adapter::{Adapter, kernel_threads};
+use super::adapter::Adapter;
+use super::connection::kernel_threads;
 use super::forgetting::{Batch, Forgetter};
 use super::handover::{self, Notice};
 use super::preflight::{self, check_outside};
@@ -101,8 +102,9 @@ impl Shared {
 
     /// Lets the tree do its timed work, and passes on the names that the kernel should forget.
     fn tick_until_the_end(&self, surplus: &mpsc::Sender<Batch>) {
+        let mut clock = RunningClock(Instant::now());
         while self.failures.get().is_none() {
-            self.tree.tick(Instant::now());
+            self.tree.tick(clock.now());
             if self.forgetter.is_idle()
                 && let paths = self.tree.surplus_names()
                 && !paths.is_empty()
@@ -138,6 +140,18 @@ impl Shared {
             log::error!("{error}");
         }
         self.finish()
+    }
+}
+
+/// The time for the tree's waits. If the machine has stood still, writers have had no chance to go
+/// on, so the clock then falls behind and catches up only gradually.
+struct RunningClock(Instant);
+
+impl RunningClock {
+    /// To be called once for each tick.
+    fn now(&mut self) -> Instant {
+        self.0 = Instant::now().min(self.0 + 2 * TICK);
+        self.0
     }
 }
 

@@ -9,6 +9,11 @@ use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 
 use super::node::Ino;
 
+/// Fields of `/proc/PID/stat`, and one of its flags.
+const FLAGS: usize = 9;
+const WAIT_STATUS: usize = 52;
+const PF_SIGNALED: u32 = 0x400;
+
 /// The default is root, in a thread that cannot be seen.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Caller {
@@ -64,11 +69,23 @@ impl Caller {
 
     /// Whether it is ending because of a signal.
     pub(super) fn was_killed(self) -> bool {
+        let status = self.status();
         // A thread that is ending gives up its memory before it closes its files.
-        if field(&self.status(), "VmSize:").is_some() {
+        if field(&status, "VmSize:").is_some() {
             return false;
         }
-        self.read("stat").and_then(|stat| fatal_signal(&stat)) > Some(0)
+        let Some(stat) = self.read("stat") else {
+            return false;
+        };
+        let daemon = rustix::process::geteuid();
+        let owner = field(&status, "Uid:").and_then(|ids| ids.split('\t').next()?.parse().ok());
+        if daemon.is_root() || owner == Some(daemon.as_raw()) {
+            stat_field(&stat, WAIT_STATUS).is_some_and(|status| status & 0x7f != 0)
+        } else {
+            // Another user's wait status reads as 0. The flag also marks the threads that an
+            // ordinary exit ends, so this may refuse a save with holes, but never stores one wrongly.
+            stat_field(&stat, FLAGS).is_some_and(|flags| flags & PF_SIGNALED != 0)
+        }
     }
 
     /// Whether the process has the file open for writing, or mapped so that it can change it.
@@ -101,12 +118,14 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     Some(value.trim())
 }
 
-/// From field 52 of `/proc/PID/stat`, which is a wait status. The flag `PF_SIGNALED` would not do:
-/// an ordinary exit sets it too, in all the threads that it ends.
-fn fatal_signal(stat: &str) -> Option<u32> {
+/// Fields count from 1. The second is the program's name, which may hold any character.
+fn stat_field(stat: &str, number: usize) -> Option<u32> {
     let (_, from_third_field) = stat.rsplit_once(") ")?;
-    let status = from_third_field.split_whitespace().nth(52 - 3)?;
-    Some(status.parse::<u32>().ok()? & 0x7f)
+    from_third_field
+        .split_whitespace()
+        .nth(number - 3)?
+        .parse()
+        .ok()
 }
 
 /// The user's login name, or else the number.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::permissions;
 use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Source};
 use crate::index::{Lattice, Position, Selection};
@@ -19,6 +20,8 @@ pub(super) struct Mounted {
     pub(super) source: Source,
     pub(super) engine: Arc<Engine>,
     pub(super) is_writable: bool,
+    /// `--share`.
+    pub(super) is_shared: bool,
     /// Terms that are applied to every dataset.
     pub(super) terms: String,
     id_tables: IdTables,
@@ -29,12 +32,14 @@ impl Mounted {
         source: Source,
         engine: Arc<Engine>,
         is_writable: bool,
+        is_shared: bool,
         terms: &str,
     ) -> Arc<Self> {
         Arc::new(Self {
             source,
             engine,
             is_writable,
+            is_shared,
             terms: terms.to_owned(),
             id_tables: IdTables::default(),
         })
@@ -166,6 +171,12 @@ impl Voxels for Reader<'_> {
                     continue;
                 }
             };
+            // Or its voxels would reach people who may read only this level.
+            if self.dataset.mounted.is_shared
+                && !permissions::is_as_open(&*level.array, &*self.dataset.array)?
+            {
+                continue;
+            }
             let about = level.array.description();
             if about.dtype == own.dtype && about.axes.len() == own.axes.len() {
                 levels.push(Level {

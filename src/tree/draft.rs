@@ -16,6 +16,7 @@ use rangemap::RangeSet;
 
 use super::commit::Entries;
 use super::open_files::HandleId;
+use super::quotas::Charge;
 use super::save::Save;
 use super::target::Target;
 use crate::budget::{Budget, Reservation, Use};
@@ -44,6 +45,8 @@ pub(super) struct Draft {
     processes: Vec<u32>,
     /// Its copy among the kept files.
     pub(super) kept: Option<PathBuf>,
+    /// What it takes of its user's quota, until it is journalled.
+    pub(super) quota: Option<Charge>,
     pub(super) modified: SystemTime,
     /// When it was last written or closed.
     pub(super) touched: Instant,
@@ -59,6 +62,7 @@ impl Draft {
             saver: None,
             processes: Vec::new(),
             kept: None,
+            quota: None,
             modified: SystemTime::now(),
             touched: Instant::now(),
         })

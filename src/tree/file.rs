@@ -158,7 +158,9 @@ impl FileState {
     }
 
     pub(super) fn is_journalled(&self) -> bool {
-        (self.draft.as_ref()).is_some_and(|draft| draft.save.is_journalled())
+        self.draft
+            .as_ref()
+            .is_some_and(|draft| draft.save.is_journalled())
     }
 
     /// Whether the draft is journalled, and the file would read the same without it.

@@ -63,7 +63,9 @@ impl NameChange<'_> {
         }
         let name = path.rsplit('/').next().unwrap_or_default();
         if Worth::of_file(name) != Worth::Litter {
-            (self.saves.reports).refuse_open(path, self.caller.uid, &reason);
+            self.saves
+                .reports
+                .refuse_open(path, self.caller.uid, &reason);
         }
         let error = reason.within(path);
         self.saves.report_error(&error);
@@ -265,7 +267,8 @@ impl NameChange<'_> {
         let is_let_go = self.saves.is_let_go(node);
         let mut state = node.file()?.write();
         if state.writers > 0 && !(is_let_go && self.saves.writers.is_mapped(node.ino)) {
-            (self.saves).interrupt(node, &mut state, Interruption::Unlinked);
+            self.saves
+                .interrupt(node, &mut state, Interruption::Unlinked);
         }
         Ok(())
     }
@@ -409,6 +412,7 @@ impl NameChange<'_> {
         }
         let bytes = self.saves.empty_bytes()?;
         let mut copy = Draft::new(bytes, Save::Writing(None), self.caller.uid);
+        self.saves.check_quota(&mut copy, len)?;
         let mut buffer = vec![0; 1 << 20];
         for offset in (0..len).step_by(buffer.len()) {
             let piece = (len - offset).min(buffer.len() as u64) as usize;

@@ -15,8 +15,9 @@ use super::reports::{NOTE_ENDING, Reports};
 use super::scratch::{Scratch, Worth};
 use super::target::Target;
 use crate::error::{Kind, Result, error, fail};
+use crate::format;
 use crate::limits::MAX_NESTING;
-use crate::storage::{briefly, join};
+use crate::storage::{Deadline, join};
 
 /// The folder in which each folder's stray files are listed.
 pub(super) const UNSAVED: &str = ".unsaved";
@@ -32,12 +33,7 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub(super) fn new(
-        mounted: Arc<Mounted>,
-        root: Folder,
-        reports: Arc<Reports>,
-        is_shared: bool,
-    ) -> Self {
+    pub(super) fn new(mounted: Arc<Mounted>, root: Folder, reports: Arc<Reports>) -> Self {
         let inodes = Inodes::new(&mounted.engine.budget);
         let place = Place {
             path: "".into(),
@@ -46,11 +42,11 @@ impl Names {
         let root = inodes.add(place, Body::folder(root), None);
         inodes.remember(&root, Duration::ZERO);
         Self {
+            permissions: mounted.is_shared.then(Permissions::default),
             mounted,
             inodes,
             scratch: Scratch::default(),
             reports,
-            permissions: is_shared.then(Permissions::default),
             started: SystemTime::now(),
         }
     }
@@ -218,14 +214,18 @@ impl Names {
         let shows = |old: &Node| old.file().is_ok_and(|file| file.read().shows(target));
         match self.inodes.named(&place.path) {
             Some(old) if shows(&old) => old,
-            old => (self.inodes).add(place, Body::file(Role::of(target)), old.as_ref()),
+            old => self
+                .inodes
+                .add(place, Body::file(Role::of(target)), old.as_ref()),
         }
     }
 
     pub(super) fn text(&self, place: Place, kind: Text, text: Vec<u8>) -> Arc<Node> {
         match self.inodes.named(&place.path) {
             Some(old) if matches!(&old.body, Body::Text(_, known) if **known == *text) => old,
-            old => (self.inodes).add(place, Body::Text(kind, text.into()), old.as_ref()),
+            old => self
+                .inodes
+                .add(place, Body::Text(kind, text.into()), old.as_ref()),
         }
     }
 
@@ -251,27 +251,33 @@ impl Names {
         if is_current {
             return Ok(folder);
         }
-        let reopen = || {
-            let Some(parent) = node.parent() else {
-                return Folder::root(&self.mounted);
-            };
-            let name = path.rsplit('/').next().unwrap_or_default();
-            match self.folder(&parent)?.child(&self.mounted, name)? {
-                Child::Folder(folder) => Ok(folder),
-                _ => fail!(NotFound, "{path}: it is gone from the store"),
-            }
-        };
-        let folder = match folder {
-            // While a server is down, the datasets below must still be reached to save into the
-            // journal.
-            Folder::Group(_) if self.mounted.source.is_remote() => match briefly(reopen) {
-                Err(error) if error.kind() == Kind::Io => folder,
-                reopened => reopened?,
-            },
-            _ => reopen()?,
+        let folder = match &folder {
+            Folder::Group(group) if self.is_remote_group_or_out_of_reach(group) => folder,
+            _ => self.reopen(node)?,
         };
         *shown.lock() = (folder.clone(), Instant::now());
         Ok(folder)
+    }
+
+    /// While a server is down, the datasets below must still be reached to save into the journal.
+    fn is_remote_group_or_out_of_reach(&self, path: &str) -> bool {
+        let source = &self.mounted.source;
+        source.is_remote()
+            && match source.with_deadline(&Deadline::brief()).node(path) {
+                Ok(node) => matches!(node, Some(format::Node::Group)),
+                Err(error) => error.kind() == Kind::Io,
+            }
+    }
+
+    fn reopen(&self, folder: &Node) -> Result<Folder> {
+        let (Some(parent), path) = (folder.parent(), folder.path()) else {
+            return Folder::root(&self.mounted);
+        };
+        let name = path.rsplit('/').next().unwrap_or_default();
+        match self.folder(&parent)?.child(&self.mounted, name)? {
+            Child::Folder(folder) => Ok(folder),
+            _ => fail!(NotFound, "{path}: it is gone from the store"),
+        }
     }
 
     /// Follows a whole path, and explains a name that is not there.

@@ -33,6 +33,20 @@ pub(crate) struct Attributes {
     pub(crate) name_valid_for: Duration,
 }
 
+impl Attributes {
+    /// The owner, group and mode to show, in a mount whose own are `usual`.
+    pub(crate) fn access(&self, usual: storage::Access) -> storage::Access {
+        let mut mode = if self.is_directory { 0o555 } else { 0o444 };
+        if self.is_writable {
+            mode |= 0o222;
+        }
+        self.owner.unwrap_or(storage::Access {
+            mode: mode & usual.mode,
+            ..usual
+        })
+    }
+}
+
 /// It lives as long as the kernel, a handle, a draft, a scratch name or a child refers to it.
 pub(super) struct Node {
     pub(super) ino: Ino,

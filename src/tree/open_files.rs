@@ -116,7 +116,10 @@ impl OpenFiles {
             return;
         };
         let handle = &*handle;
-        Writing { saves, handle }.leave();
+        if handle.access.writes {
+            let leave = || Writing { saves, handle }.leave();
+            saves.writers.while_leaving(handle.node.ino, leave);
+        }
         if let Ok(file) = handle.node.file() {
             file.write().note_release(handle.opened);
         }

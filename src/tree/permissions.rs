@@ -16,6 +16,7 @@ use super::caller::Caller;
 use super::dataset::Mounted;
 use super::folder::Folder;
 use crate::error::Result;
+use crate::format::{Array, Source};
 use crate::storage::{Access, join};
 
 const READ: u32 = 4;
@@ -83,6 +84,13 @@ impl Rights {
                 && self.files.iter().all(|file| grants(file, file_bits)))
     }
 
+    /// What a reader has to get past, each with the bits that it must grant.
+    fn guards(&self) -> impl Iterator<Item = (&Access, u32)> {
+        let own = self.own.iter().map(|own| (own, READ | SEARCH));
+        own.chain(self.above.iter().map(|folder| (folder, SEARCH)))
+            .chain(self.files.iter().map(|file| (file, READ)))
+    }
+
     /// Whether the kernel, which sees only the folder's own mode, would let too many people in.
     pub(super) fn is_behind_closed_folder(&self) -> bool {
         self.above.iter().any(|folder| folder.mode & 0o111 != 0o111)
@@ -128,10 +136,13 @@ impl Permissions {
             return rights.clone();
         }
         let examined = Instant::now();
-        let rights = Arc::new(examine(mounted, folder, path).unwrap_or_else(|error| {
-            mounted.engine.report(&error);
-            Rights::closed()
-        }));
+        let array = folder.view().map(|folder| &*folder.dataset.array);
+        let rights = Arc::new(
+            examine(&mounted.source, path, array).unwrap_or_else(|error| {
+                mounted.engine.report(&error);
+                Rights::closed()
+            }),
+        );
         let mut known = self.0.lock();
         if known.len() >= MOST_REMEMBERED {
             known.clear();
@@ -141,13 +152,13 @@ impl Permissions {
     }
 }
 
-fn examine(mounted: &Mounted, folder: &Folder, path: &str) -> Result<Rights> {
+/// `source` has `array`, or else a group, at `path`.
+fn examine(source: &Source, path: &str, array: Option<&dyn Array>) -> Result<Rights> {
     let mut rights = Rights::default();
-    if mounted.source.is_remote() {
+    if source.is_remote() {
         return Ok(rights);
     }
-    let array = folder.view().map(|folder| &*folder.dataset.array);
-    let found = mounted.source.access(path, array)?;
+    let found = source.access(path, array)?;
     let Some((own, above)) = found.folder.split_first() else {
         return Ok(Rights::closed());
     };
@@ -165,6 +176,29 @@ fn examine(mounted: &Mounted, folder: &Folder, path: &str) -> Result<Rights> {
         list.dedup();
     }
     Ok(rights)
+}
+
+/// Whether everybody who may read `dataset` may also read `level`. In doubt, the answer is no.
+pub(super) fn is_as_open(level: &dyn Array, dataset: &dyn Array) -> Result<bool> {
+    let rights_of = |array: &dyn Array| {
+        let source = Source::at(array.storage().clone(), array.directory().to_owned());
+        examine(&source, "", Some(array))
+    };
+    let (level, dataset) = (rights_of(level)?, rights_of(dataset)?);
+    let is_passed = |guard| dataset.guards().any(|passed| admits_as_many(guard, passed));
+    Ok(level.guards().all(is_passed))
+}
+
+/// Whether whoever has got past `passed` also gets past `guard`.
+fn admits_as_many(guard: (&Access, u32), passed: (&Access, u32)) -> bool {
+    let classes =
+        |(access, bits): (&Access, u32)| [6, 3, 0].map(|at| access.mode >> at & bits == bits);
+    match (classes(guard), classes(passed)) {
+        ([true, true, true], _) => true,
+        ([true, true, _], [_, _, false]) if guard.0.gid == passed.0.gid => true,
+        ([true, ..], [_, false, false]) => guard.0.uid == passed.0.uid,
+        _ => false,
+    }
 }
 
 /// The address of the source, or of one of the first stores in it, if its mode keeps out somebody

@@ -12,6 +12,7 @@ use super::draft::{Draft, DraftBytes};
 use super::file::FileState;
 use super::node::Node;
 use super::parse::{Found, parse};
+use super::quotas::Quotas;
 use super::reports::{Reports, Stage};
 use super::save::{Action, Contents, Event, Extent, Interruption, LINGER, Save};
 use super::scratch::not_a_slice;
@@ -30,6 +31,7 @@ pub(super) struct Saves {
     pub(super) reports: Arc<Reports>,
     pub(super) writers: Writers,
     pub(super) is_shared: bool,
+    quotas: Quotas,
     is_closed: AtomicBool,
 }
 
@@ -38,14 +40,14 @@ impl Saves {
         mounted: Arc<Mounted>,
         writeback: Option<Arc<WriteBack>>,
         reports: Arc<Reports>,
-        is_shared: bool,
     ) -> Self {
         Self {
+            is_shared: mounted.is_shared,
+            quotas: Quotas::new(mounted.engine.settings.disk_bytes),
             mounted,
             writeback,
             reports,
             writers: Writers::default(),
-            is_shared,
             is_closed: false.into(),
         }
     }
@@ -82,6 +84,20 @@ impl Saves {
 
     pub(super) fn empty_bytes(&self) -> Result<DraftBytes> {
         DraftBytes::empty(self.writeback()?, &self.mounted.engine.budget)
+    }
+
+    /// Before a draft grows to `len` bytes. Only a shared mount has quotas.
+    pub(super) fn check_quota(&self, draft: &mut Draft, len: u64) -> Result<()> {
+        // Writes in place are journalled in parts, and so get published.
+        if !self.is_shared || draft.save.is_in_place() {
+            return Ok(());
+        }
+        let room = if draft.bytes.is_over_view() {
+            draft.bytes.charged()
+        } else {
+            len
+        };
+        self.quotas.extend(&mut draft.quota, draft.user, room)
     }
 
     /// Takes one step of a save, and says whether that journalled voxels. `path` and `target` are
@@ -126,6 +142,9 @@ impl Saves {
             Action::Nothing | Action::Journal(_) => {}
         }
         draft.save = step.save;
+        if draft.save.is_journalled() {
+            draft.quota = None;
+        }
         if let Some(reason) = &step.report {
             let stage = if draft.save.expects_more() {
                 Stage::Awaited

@@ -53,8 +53,8 @@ pub(crate) fn start(
                 state.path().display()
             ));
         }
-        let mounted = Mounted::new(source, engine, false, &options.view);
-        let tree = Arc::new(Tree::of(mounted, None, options.share)?);
+        let mounted = Mounted::new(source, engine, false, options.share, &options.view);
+        let tree = Arc::new(Tree::of(mounted, None)?);
         return Ok(Started { tree, warnings });
     }
 
@@ -71,8 +71,14 @@ pub(crate) fn start(
         engine.follow_pyramids(refresh_levels);
     }
     let writeback = WriteBack::new(engine.clone(), state);
-    let mounted = Mounted::new(source.clone(), engine.clone(), true, &options.view);
-    let tree = Tree::of(mounted, Some(writeback.clone()), options.share)?;
+    let mounted = Mounted::new(
+        source.clone(),
+        engine.clone(),
+        true,
+        options.share,
+        &options.view,
+    );
+    let tree = Tree::of(mounted, Some(writeback.clone()))?;
     for reason in writeback.recover(Held::Keep, Some(&source))?.held {
         engine.report_held(&reason);
     }

@@ -44,6 +44,10 @@ pub(super) fn keep_or_drop_old_files(names: &Names, saves: &Saves, now: Instant)
         if !stays {
             names.scratch.remove(&node);
             names.inodes.unname(&node);
+            // The kernel may remember the node for long, and its room is needed now.
+            if state.handles == 0 {
+                state.draft = None;
+            }
         }
     }
 }
@@ -70,7 +74,9 @@ pub(super) fn keep_all(names: &Names, saves: &Saves) {
         let draft = node.file().ok().and_then(|file| file.write().draft.take());
         if let (Some(mut draft), Worth::Stray) = (draft, worth) {
             let (path, reason) = (node.path(), not_a_slice());
-            (saves.reports).keep(&path, &mut draft, None, &reason, Stage::Refused);
+            saves
+                .reports
+                .keep(&path, &mut draft, None, &reason, Stage::Refused);
         }
     }
 }

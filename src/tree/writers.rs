@@ -8,14 +8,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::node::{Ino, Node};
 use super::target::Target;
 use crate::error::{Result, fail};
 
 /// RELEASE comes after `close` has returned, so a file that seems open may be as good as closed.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// It is waited for in steps, so that a machine that stands still does not use up the wait.
+const PATIENCE_STEP: Duration = Duration::from_millis(50);
+const PATIENCE_STEPS: u32 = 40;
 
 /// On a shared mount, the user and the process that have a file to themselves.
 pub(super) type Holder = Option<(u32, u32)>;
@@ -26,6 +28,8 @@ struct Writer {
     holder: Holder,
     /// Those that have not entered yet.
     claims: u32,
+    /// Handles whose RELEASE has come, and may take long if it journals a volume.
+    leaving: u32,
     /// When its last writing handle was released. `None` while there is one.
     closed: Option<Instant>,
     /// It may be written through a mapping, whose end no `close` follows.
@@ -57,8 +61,7 @@ impl Writers {
             other.is_open() && is_other && other.target.overlaps(target)
         };
         let mut all = self.all.lock();
-        self.released
-            .wait_while_for(&mut all, |all| all.values().any(is_rival), PATIENCE);
+        self.wait_while_any(&mut all, is_rival);
         if let Some(rival) = all.values().find(|other| is_rival(other)) {
             fail!(
                 Busy,
@@ -71,12 +74,39 @@ impl Writers {
             target: target.clone(),
             holder,
             claims: 0,
+            leaving: 0,
             closed: None,
             is_mapped: false,
         });
         writer.holder = holder;
         writer.claims += 1;
         Ok(())
+    }
+
+    fn wait_while_any(
+        &self,
+        all: &mut MutexGuard<HashMap<Ino, Writer>>,
+        is_in_the_way: impl Fn(&Writer) -> bool,
+    ) {
+        let mut steps = 0;
+        while steps < PATIENCE_STEPS && all.values().any(&is_in_the_way) {
+            let step_ends = Instant::now() + PATIENCE_STEP;
+            let is_blocked = |all: &mut HashMap<Ino, Writer>| all.values().any(&is_in_the_way);
+            self.released.wait_while_until(all, is_blocked, step_ends);
+            let stays = |writer: &Writer| is_in_the_way(writer) && writer.leaving == 0;
+            steps += u32::from(all.values().any(stays));
+        }
+    }
+
+    /// Whoever wants the file's voxels waits for `leave` to end, however long it takes.
+    pub(super) fn while_leaving(&self, ino: Ino, leave: impl FnOnce()) {
+        if let Some(writer) = self.all.lock().get_mut(&ino) {
+            writer.leaving += 1;
+        }
+        leave();
+        if let Some(writer) = self.all.lock().get_mut(&ino) {
+            writer.leaving = writer.leaving.saturating_sub(1);
+        }
     }
 
     pub(super) fn enter(&self, ino: Ino) {
@@ -105,11 +135,8 @@ impl Writers {
 
     /// Gives a RELEASE that is on its way the time to arrive.
     pub(super) fn wait_for_release(&self, ino: Ino) {
-        let is_open = |all: &mut HashMap<Ino, Writer>| {
-            all.get(&ino).is_some_and(|writer| writer.closed.is_none())
-        };
-        self.released
-            .wait_while_for(&mut self.all.lock(), is_open, PATIENCE);
+        let is_open = |writer: &Writer| writer.node.ino == ino && writer.closed.is_none();
+        self.wait_while_any(&mut self.all.lock(), is_open);
     }
 
     pub(super) fn note_mapping(&self, ino: Ino) {

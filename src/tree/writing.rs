@@ -260,6 +260,7 @@ impl Writing<'_> {
             self.draft_around(&mut state, target, if reshapes { 0 } else { offset })?;
         }
         self.change(&mut state, reshapes, |draft| {
+            self.saves.check_quota(draft, end)?;
             // Written even if it is wrong, so that the file that is kept has it.
             let outcome = draft.write(writeback, offset, bytes);
             fits.and(outcome)?;
@@ -352,6 +353,7 @@ impl Writing<'_> {
                 .is_some_and(|draft| draft.len() == 0 && draft.saver != sizer);
         self.change(&mut state, true, |draft| {
             fits?;
+            self.saves.check_quota(draft, len)?;
             draft.set_len(writeback, len)
         })?;
         if is_by_path || (is_bystander && !self.saves.is_shared) {

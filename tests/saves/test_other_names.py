@@ -121,7 +121,7 @@ ITK = "import sys, SimpleITK as s; s.WriteImage(s.ReadImage(sys.argv[1])[{}], sy
         (["sh", "-c", '"$@"; true', "-", sys.executable, "-c", ITK.format(":9"), "{}/volume.mha", "{}/volume.mha"], 1),
         (["gdalinfo", "-stats", "{}/z0000.tif"], 0),
         (["sh", "-c", 'cd "$0"; cp z0000.raw z0009.raw; true', "{}"], 1),
-        (["sh", "-c", 'cd "$0"; cp z0000.raw spacing_1nm/resample_2nm/volume.raw; true', "{}"], 1),
+        (["sh", "-c", 'cd "$0"; cp z0000.raw range_0..9+as_uint8/volume.raw; true', "{}"], 1),
     ],
     ids=["mrc from ITK", "wrong mha", "aux.xml", "no such slice", "read-only view"],
 )

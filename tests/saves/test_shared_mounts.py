@@ -229,6 +229,15 @@ def test_a_stray_file_is_listed_where_its_author_can_click_to_it(site):
     site.mount.unmount()
 
 
+def test_one_user_s_large_files_leave_room_for_the_others(site):
+    array = site.add("a.zarr", 0o775)
+    folder = site.share("--disk-size", "200K") / "a.zarr/raw"
+    assert "No space" in act_as(MEMBER, 'dd if=/dev/zero of="$1" bs=1k count=999', folder / "film.avi", status=1).stderr
+    act_as(OWNER, 'cp "$1" "$2"', site.file("new.raw", ~site.voxels[1]), folder / "z0001.raw")
+    assert "film.avi" in site.mount.unmount(status=1).stderr
+    assert_same(array[1], ~site.voxels[1])
+
+
 def test_stores_appear_in_an_empty_folder_that_fstab_shares(site):
     (helper := site.folder / "mount.slicefs").symlink_to(BINARY)
     site.mount.path.mkdir()
