@@ -163,12 +163,18 @@ impl FileState {
             .is_some_and(|draft| draft.save.is_journalled())
     }
 
+    pub(super) fn is_placeholder(&self) -> bool {
+        (self.draft.as_ref()).is_some_and(|draft| draft.save.is_placeholder())
+    }
+
     /// Whether the draft is journalled, and the file would read the same without it.
     pub(super) fn draft_adds_nothing(&self) -> bool {
         let (Some(draft), Some(target)) = (&self.draft, self.target()) else {
             return false;
         };
-        draft.save.is_journalled() && target.file.is_raw() && target.file.extents(0..0).is_some()
+        matches!(draft.save, Save::Journalled { .. })
+            && target.file.is_raw()
+            && target.file.extents(0..0).is_some()
     }
 
     /// What makes a file exist in an `out` folder before it has a record.

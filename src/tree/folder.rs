@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::dataset::{Dataset, Mounted};
 use super::target::Target;
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::{self, Array};
 use crate::index::Sieve;
 use crate::storage::join;
@@ -156,6 +156,16 @@ impl ViewFolder {
         Arc::ptr_eq(&ours.volume, &theirs.volume)
             && are_shown_alike(&*ours.array, &*theirs.array)
             && self.write_refusal == other.write_refusal
+    }
+
+    /// Of the dataset. A view of it may still be read-only.
+    pub(super) fn check_writable(&self) -> Result<()> {
+        self.dataset.volume.check_writable()?;
+        if let Some(reason) = &self.write_refusal {
+            let address = self.dataset.array.address();
+            fail!(ReadOnly, "{address}: it is read-only: {reason}");
+        }
+        Ok(())
     }
 
     /// Whether files exist here only by what has been saved.

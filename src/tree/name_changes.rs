@@ -250,9 +250,9 @@ impl NameChange<'_> {
     fn unlink_slice(&self, node: &Node, target: &Target) -> Result<()> {
         if let Some(out) = target.folder.view.out_name() {
             // A record that is still to be written would bring the name back.
-            let event = Event::Sync { is_let_go: false };
             if node.file()?.read().is_journalled() {
-                self.saves.notify(node, &event)?;
+                let is_let_go = self.saves.is_let_go(node);
+                self.saves.notify(node, &Event::Sync { is_let_go })?;
             }
             let voxels = Some((target.volume(), &target.core));
             self.saves.writeback()?.sync(voxels)?;
@@ -263,10 +263,11 @@ impl NameChange<'_> {
             target.check_writable()?;
             self.hide(&node.path())?;
         }
-        // The RELEASE of a mapping that is gone may still be on its way.
+        // The RELEASE of a file that is closed and unmapped may still be on its way.
         let is_let_go = self.saves.is_let_go(node);
         let mut state = node.file()?.write();
-        if state.writers > 0 && !(is_let_go && self.saves.writers.is_mapped(node.ino)) {
+        let is_closed = state.is_placeholder() || self.saves.writers.is_mapped(node.ino);
+        if state.writers > 0 && !(is_let_go && is_closed) {
             self.saves
                 .interrupt(node, &mut state, Interruption::Unlinked);
         }

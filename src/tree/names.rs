@@ -313,7 +313,7 @@ impl Names {
         let (mut len, mut modified, mut valid_for) = (0, self.started, Duration::ZERO);
         match &node.body {
             Body::Directory(Directory::Stored(shown)) => {
-                let refuses = |view: &Arc<ViewFolder>| view.write_refusal.is_some();
+                let refuses = |view: &Arc<ViewFolder>| view.check_writable().is_err();
                 is_writable &= !shown.lock().0.view().is_some_and(refuses);
                 valid_for = self.refresh();
             }

@@ -59,13 +59,23 @@ pub(super) fn parse<'a>(
         None => reader.has_read_holes,
     };
     let contents = if has_holes {
-        let is_blank = bytes.written().is_empty();
+        let is_blank = match &span {
+            Some(span) if !bytes.is_over_view() => has_no_voxels(bytes, span),
+            _ => bytes.written().is_empty(),
+        };
         Contents::Holes { is_blank }
     } else {
         Contents::Whole
     };
     let found = start.map_or(Found::Decoded(decoded), Found::At);
     (contents, Some(found))
+}
+
+/// NumPy and tifffile give a file its size by writing a zero as its last byte.
+fn has_no_voxels(bytes: &DraftBytes, span: &Range<u64>) -> bool {
+    let (last, mut last_byte) = (span.end - 1, [1]);
+    let has_others = span.start < last && bytes.written().overlaps(&(span.start..last));
+    !has_others && bytes.read(None, last, &mut last_byte).is_ok() && last_byte == [0]
 }
 
 /// Whether a save over the old bytes takes none of them for other voxels than they were.

@@ -22,6 +22,8 @@
 //!    `dd oflag=dsync` syncs after every block.
 //! 7. At the last release an invalid save is kept and reported, and an empty one is ignored.
 //! 8. The draft then lingers, and an `open` without `O_TRUNC` continues it.
+//! 9. A save of nothing but holes stays provisional while it lingers. `tifffile.memmap` closes such
+//!    a file and opens it again to fill it, and may be killed then.
 
 use std::time::Duration;
 
@@ -40,6 +42,8 @@ pub(super) enum Save {
     Writing(Option<Interruption>),
     /// It is in the journal as it stands.
     Journalled { has_holes: bool },
+    /// No voxel was written, and it is in the journal as zeros that can still be withdrawn.
+    Placeholder,
     /// It cannot be stored as it stands, but further writes may mend it.
     Invalid {
         flaw: Flaw,
@@ -100,7 +104,7 @@ pub(super) enum Event {
 #[derive(Clone, Debug)]
 pub(super) enum Contents {
     Whole,
-    /// A valid file with unwritten voxels. `is_blank` if no byte at all was written.
+    /// A valid file with unwritten voxels. `is_blank` if that is all of them.
     Holes {
         is_blank: bool,
     },
@@ -196,6 +200,15 @@ impl Save {
                 }
                 step
             }
+            (Self::Placeholder, Event::Sync { is_let_go: true })
+            | (
+                Self::Placeholder,
+                Event::Fsync {
+                    by_writer: false,
+                    is_let_go: true,
+                },
+            ) => Step::to(Self::Journalled { has_holes: true }, Action::Confirm),
+            (Self::Placeholder, Event::Opened) => stay(Action::Nothing),
             // Whoever closed it before was told that it is safe.
             (_, Event::Opened) => stay(Action::Confirm),
 
@@ -231,12 +244,14 @@ impl Save {
                 _ => stay(Action::Journal(Extent::Final)),
             },
             (
-                Self::Journalled { has_holes: true },
+                Self::Journalled { has_holes: true } | Self::Placeholder,
                 Event::Fsync {
                     by_writer: true, ..
                 },
             ) => self.judge(event, is_shared, parse()),
-            (Self::Journalled { .. }, Event::Closed { .. }) => stay(Action::Nothing),
+            (Self::Journalled { .. }, Event::Closed { .. }) | (Self::Placeholder, _) => {
+                stay(Action::Nothing)
+            }
             (Self::Journalled { .. }, _) => stay(Action::Confirm),
             (Self::Invalid { flaw, problem, .. }, _)
                 if !matches!(flaw, Flaw::Holes | Flaw::Trouble) =>
@@ -247,7 +262,7 @@ impl Save {
         }
     }
 
-    /// Rules 3, 5 and 6, for a save that has just been parsed.
+    /// Rules 3, 5, 6 and 9, for a save that has just been parsed.
     fn judge(&self, event: &Event, is_shared: bool, contents: Contents) -> Step {
         let journal = |has_holes| {
             let extent = match event {
@@ -275,6 +290,13 @@ impl Save {
                 Action::Journal(Extent::Written),
             ),
             (_, Some(_)) => self.refuse(event, flaw, unwritten(interruption)),
+            (
+                Event::Closed {
+                    is_let_go: true, ..
+                }
+                | Event::Released,
+                None,
+            ) if is_blank => Step::to(Self::Placeholder, Action::Journal(Extent::Provisional)),
             (_, None) if event.is_let_go() => journal(true),
             (_, None) => Step::to(Self::Writing(None), Action::Withdraw),
         }
@@ -324,7 +346,7 @@ impl Save {
     fn interruption(&self) -> Option<Interruption> {
         match self {
             Self::Writing(interruption) | Self::Invalid { interruption, .. } => *interruption,
-            Self::InPlace | Self::Journalled { .. } | Self::Failed(_) => None,
+            Self::InPlace | Self::Journalled { .. } | Self::Placeholder | Self::Failed(_) => None,
         }
     }
 
@@ -333,7 +355,11 @@ impl Save {
     }
 
     pub(super) fn is_journalled(&self) -> bool {
-        matches!(self, Self::Journalled { .. })
+        matches!(self, Self::Journalled { .. } | Self::Placeholder)
+    }
+
+    pub(super) fn is_placeholder(&self) -> bool {
+        matches!(self, Self::Placeholder)
     }
 
     pub(super) fn is_failed(&self) -> bool {

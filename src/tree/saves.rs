@@ -202,6 +202,9 @@ impl Saves {
             return Ok(());
         };
         let mut state = file.write();
+        if state.writers == 0 && matches!(event, Event::Sync { .. } | Event::Fsync { .. }) {
+            self.confirm_placeholder(node, &mut state);
+        }
         let Some(target) = state.target().cloned().filter(|_| state.writers > 0) else {
             return Ok(());
         };
@@ -211,6 +214,14 @@ impl Saves {
             self.end_superseded(node, &target);
         }
         Ok(())
+    }
+
+    /// For a file whose writer is no longer expected to come back and fill it.
+    pub(super) fn confirm_placeholder(&self, node: &Node, state: &mut FileState) {
+        if state.is_placeholder() {
+            // Confirming cannot fail.
+            let _ = self.advance_file(node, state, &Event::Sync { is_let_go: true });
+        }
     }
 
     pub(super) fn interrupt(&self, node: &Node, state: &mut FileState, why: Interruption) {
@@ -269,6 +280,7 @@ impl Saves {
 
     /// Lets a file that has no writer show the view's bytes again.
     pub(super) fn end_draft(&self, node: &Node, state: &mut FileState) {
+        self.confirm_placeholder(node, state);
         if state.draft.take().is_some() {
             state.pages = None;
             self.reports.stop_awaiting(&node.path());
@@ -306,13 +318,16 @@ impl Saves {
                     Some(LINGER) if is_short_of_room => LINGER / 20,
                     linger => linger.unwrap_or_default(),
                 };
-                // A file must not change under its reader. But on a shared mount, one reader must
-                // not keep everybody else looking at a save that was never stored.
-                let is_unused =
-                    state.handles == 0 || (self.is_shared && !draft.save.is_journalled());
-                is_unused && (now >= draft.touched + linger || newer >= MOST_LINGERING)
+                now >= draft.touched + linger || newer >= MOST_LINGERING
             });
-            if is_due && state.writers == 0 {
+            if !is_due || state.writers > 0 {
+                continue;
+            }
+            self.confirm_placeholder(&node, &mut state);
+            // A file must not change under its reader. But on a shared mount, one reader must not
+            // keep everybody else looking at a save that was never stored.
+            let is_unstored = self.is_shared && !state.is_journalled();
+            if state.handles == 0 || state.draft.is_none() || is_unstored {
                 self.end_draft(&node, &mut state);
             }
         }

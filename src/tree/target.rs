@@ -94,11 +94,7 @@ impl Target {
     }
 
     pub(super) fn check_writable(&self) -> Result<()> {
-        self.volume().check_writable()?;
-        if let Some(reason) = &self.folder.write_refusal {
-            let address = self.folder.dataset.array.address();
-            fail!(ReadOnly, "{address}: it is read-only: {reason}");
-        }
+        self.folder.check_writable()?;
         self.file.check_writable()
     }
 

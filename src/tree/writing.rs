@@ -185,6 +185,7 @@ impl Writing<'_> {
     }
 
     fn start_save(&self, state: &mut FileState, mut emptied: Box<Draft>) {
+        self.saves.confirm_placeholder(&self.handle.node, state);
         if let Some(mut earlier) = state.draft.take() {
             emptied.entries.inherit(&mut earlier.entries);
             // Its own RELEASE will come too late to report it.

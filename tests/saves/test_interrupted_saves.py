@@ -104,13 +104,28 @@ def test_fsync_stores_what_is_written_and_a_kill_then_stores_no_more(scan, flags
 
 def test_holes_keep_their_old_voxels_until_the_save_ends(scan):
     scan = scan()
-    mapped = np.lib.format.open_memmap(scan / "volume.npy", "w+", "u2", SHAPE)
-    mapped[1] = scan.edit(1)
+    mapped = np.memmap(scan / "volume.raw", "u2", "w+", shape=scan.voxels.size)
+    # A mapping is written in whole pages, and NumPy writes the last byte.
+    written = np.s_[4096:8192]
+    mapped[written] = scan.voxels.reshape(-1)[written] = 7
     mapped.flush()
     scan.mount.sync()
     assert_same(scan.array[...], scan.voxels)
     del mapped
-    scan.voxels[[0, 2, 3]] = 0
+    scan.voxels[...] = 0
+    scan.voxels.reshape(-1)[written] = 7
+    scan.finish()
+
+
+def test_a_save_of_nothing_but_holes_stores_zeros(scan):
+    scan = scan()
+    for z, publish in enumerate([lambda path: run("sync", path), lambda _: scan.mount.sync(), lambda _: None]):
+        with open(path := scan / f"z000{z}.raw", "wb") as file:
+            file.truncate(PLANE_BYTES)
+        scan.voxels[z] = 0
+        scan.check()
+        publish(path)
+        assert_same(scan.array[:2], scan.voxels[:2])
     scan.finish()
 
 

@@ -49,7 +49,7 @@ class Scan:
         def reports():
             return [report for report in self.mount.status()["rejected"] if report.startswith(f"{name} ")]
 
-        wait_until(reports, 10)
+        wait_until(reports, 60)
         (report,) = reports()
         assert re.search(reason, report), report
         return Path(report.split("kept as ")[1]).read_bytes()

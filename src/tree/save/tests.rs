@@ -30,6 +30,7 @@ fn parse_step(step: &str) -> (Event, Option<Contents>) {
         "fsync" => fsync(true),
         "reader_fsyncs" => fsync(false),
         "sync" => Event::Sync { is_let_go: false },
+        "lapse" => Event::Sync { is_let_go: true },
         "rename" => Event::Renamed { is_let_go: true },
         "release" => Event::Released,
         other => panic!("no event is called {other}"),
@@ -141,6 +142,19 @@ fn holes_become_zeros_only_when_the_writers_have_let_go() {
     let rows = [
         ("close:holes", "provisional"),
         ("close:sized", "provisional"),
+        ("close:sized release open close release", "nothing"),
+        ("close:sized release open sync", "nothing"),
+        ("close:sized release lapse", "confirm"),
+        ("close:sized release open kill close:sized", "withdraw"),
+        (
+            "close:sized release open write kill release:holes",
+            "withdraw report",
+        ),
+        (
+            "close:sized release open write close:holes release",
+            "confirm",
+        ),
+        ("release:sized", "provisional"),
         ("close:holes unlink release", "confirm"),
         ("close:holes unmount release", "confirm"),
         ("close:holes kill release:holes", "withdraw report"),
