@@ -393,6 +393,9 @@ impl Save {
     /// Rule 8: how long the file keeps its own bytes after the last release.
     pub(super) fn linger(&self) -> Option<Duration> {
         match self {
+            // ITK ignores the error, opens the file again and writes its voxels behind the header.
+            // They must not be taken for writes in place.
+            Self::Failed(problem) if problem.kind() == Kind::Invalid => Some(LINGER),
             Self::InPlace | Self::Failed(_) => None,
             // A reader would take its holes for the dataset's voxels.
             Self::Invalid {

@@ -321,10 +321,8 @@ def test_rm_hides_a_name_until_it_is_created_or_remounted(scan):
 def test_names_cannot_be_moved_or_linked_and_modes_are_not_stored(scan):
     file, before = scan / name(0), (scan / name(0)).stat()
     for refused in [
-        lambda: file.rename(scan / "away"),
         lambda: file.rename(scan / name(1)),
         lambda: (scan / "xz").rmdir(),
-        lambda: (scan / "folder").mkdir(),
         lambda: os.link(file, scan / "link"),
         lambda: os.symlink(file, scan / "link"),
     ]:

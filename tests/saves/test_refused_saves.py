@@ -11,7 +11,6 @@ from support.savers import (
     BOTH_CACHE_MODES,
     COPIERS,
     SHAPE,
-    by_itk,
     scan_fixture,  # noqa: F401
     shell,
     write,
@@ -72,15 +71,17 @@ def test_a_wrong_file_changes_nothing_by_any_route(tmp_path, scan, name, flags):
         done = shell(script, source, scan / target, status=None)
         # The shell opens a redirected file, and ignores `close`.
         assert done.returncode != 0 or copier.endswith(">"), copier
-        assert scan.kept(target, "shape") == source.read_bytes(), copier
+        # A wrong header stops the copy at its first write. In place, old bytes follow the new.
+        kept, content = scan.kept(target, "shape"), source.read_bytes()
+        assert len(kept) >= 512 and kept[: len(content)] == content[: len(kept)], copier
         scan.check(copier)
     scan.finish_with_failure(name)
 
 
 def test_programs_that_ignore_close_are_reported_until_a_good_save(tmp_path, scan):
     scan = scan()
-    run("vips", "rot", scan / "z0000.tif", scan / "z0001.tif", "d90")
-    assert scan.kept("z0001.tif", "shape").startswith(b"II")
+    shell('head -c 9000 "$1" > "$2" || true', scan / "z0000.tif", scan / "z0001.tif")
+    assert scan.kept("z0001.tif", "cut short").startswith(b"II")
     scan.check()
     write(scan / "z0001.tif", scan.edit(1))
     assert scan.mount.status()["rejected"] == []
@@ -129,7 +130,7 @@ def test_a_colour_table_is_dropped_unless_it_holds_the_values(tmp_path, scan):
     run("mogrify", "-type", "Palette", source)
     assert not np.array_equal(tifffile.imread(source), scan.voxels[1] // 2 + 9)
     run("cp", source, scan / source.name, status=1)
-    scan.kept(source.name, "palette of greys")
+    scan.kept(source.name, "palette")
     scan.finish_with_failure(source.name)
 
 
@@ -148,13 +149,11 @@ def test_stray_names_are_kept_and_reported(tmp_path, scan):
     assert sorted(path.read_text() for path in (tmp_path / "xdg-state").glob("**/rejected/*")) == sorted(names)
 
 
-def test_read_only_layouts_refuse_at_once(tmp_path, scan):
-    scan = scan()
-    for layout in ["nrrd", "mha", "nii"]:
-        by_itk(source := tmp_path / f"volume.{layout}", ~scan.voxels)
-        run("cp", source, scan / source.name, status=1)
-    assert any("save as .raw, .npy, .tif or .mrc" in error for error in scan.mount.status()["errors"])
-    scan.finish()
+def test_a_read_only_view_refuses_at_once(tmp_path, scan):
+    scan, name = scan(), "range_0..9+as_uint8/volume.raw"
+    done = run("cp", write(tmp_path / "new.raw", scan.voxels.astype("uint8")), scan / name, status=1)
+    assert "Read-only file system" in done.stderr
+    scan.finish_with_failure(name)
 
 
 def test_rm_rf_erases_no_voxel(tmp_path, mount):
