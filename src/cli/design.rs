@@ -39,6 +39,9 @@ pub(super) struct DesignArgs {
     /// The WKW layer [default: color], or a further image in a Zarr or N5 store
     #[arg(long, value_name = "NAME", value_parser = parse_name)]
     layer: Option<String>,
+    /// The version of OME-Zarr [default: 0.5; 0.4 in Zarr 2; in an image of 0.6, that]
+    #[arg(long, value_name = "VERSION", value_parser = ["0.4", "0.5", "0.6"])]
+    ome_version: Option<String>,
 }
 
 impl From<DesignArgs> for Design {
@@ -54,12 +57,13 @@ impl From<DesignArgs> for Design {
             fill: args.fill,
             labels: args.labels,
             layer: args.layer,
+            ome_version: args.ome_version,
         }
     }
 }
 
 fn formats() -> impl TypedValueParser<Value = Format> {
-    PossibleValuesParser::new(Format::ALL.map(Format::name))
+    PossibleValuesParser::new(Format::all().map(Format::name))
         .try_map(|name| Format::from_name(&name).ok_or("there is no such format"))
 }
 

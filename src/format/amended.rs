@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::webknossos::LargestId;
+use super::webknossos::largest_id::LargestId;
 use super::{
     Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Place, StoredChunks,
 };
@@ -15,7 +15,8 @@ use crate::storage::{ObjectWriter, Storage, Version};
 
 pub(super) struct Amended {
     pub(super) inner: Arc<dyn Array>,
-    /// It has the grid and the type of the inner one.
+    pub(super) place: Place,
+    /// It has the type and the chunks of the inner one, and is all of it or a box within it.
     pub(super) description: Description,
     pub(super) largest_id: Option<LargestId>,
 }
@@ -31,6 +32,7 @@ pub(super) fn outside(inner: Arc<dyn Array>) -> Arc<dyn Array> {
         ..inner.description().clone()
     };
     Arc::new(Amended {
+        place: inner.place().clone(),
         inner,
         description,
         largest_id: None,
@@ -43,7 +45,7 @@ impl Array for Amended {
     }
 
     fn place(&self) -> &Place {
-        self.inner.place()
+        &self.place
     }
 
     fn object_of(&self, chunk: &[u64]) -> Position {
@@ -67,7 +69,11 @@ impl Array for Amended {
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        self.inner.stored_objects()
+        let mut objects = self.inner.stored_objects()?;
+        if let (Some(objects), Some(grid)) = (&mut objects, self.description.object_grid()) {
+            objects.retain(|object| grid.region(object).count() > 0);
+        }
+        Ok(objects)
     }
 
     fn as_sink(&self) -> Option<&dyn ChunkSink> {

@@ -28,16 +28,18 @@ pub(super) fn named<'a>(names: impl IntoIterator<Item = Option<&'a str>>) -> Vec
         .collect();
     let mut axes: Vec<Axis> = Vec::new();
     for (own, default) in wanted.iter().zip(Axis::defaults(wanted.len())) {
-        let spare = [default.name]
-            .into_iter()
-            .chain((0..).map(|number| format!("d{number}")));
-        let spare = spare.filter(|name| !wanted.iter().flatten().any(|other| other == name));
-        let name = own
-            .clone()
-            .into_iter()
-            .chain(spare)
-            .find(|name| axes.iter().all(|axis| axis.name != *name));
-        axes.extend(name.map(Axis::named));
+        let is_taken = |name: &String| axes.iter().any(|axis| axis.name == *name);
+        if let Some(name) = own.as_ref().filter(|name| !is_taken(name)) {
+            axes.push(Axis::named(name));
+            continue;
+        }
+        let mut name = default.name;
+        let mut number = 0;
+        while is_taken(&name) || wanted.iter().flatten().any(|other| *other == name) {
+            name = format!("d{number}");
+            number += 1;
+        }
+        axes.push(Axis::named(name));
     }
     axes
 }
@@ -50,6 +52,22 @@ pub(super) fn centred_scale(step: f64, centre: f64, unit: Option<&str>) -> Optio
         centre,
         unit,
         from_corner: false,
+    })
+}
+
+/// Like [`centred_scale`], for a format that states where the first voxel's corner is.
+pub(super) fn corner_scale(step: f64, corner: f64, unit: Option<&str>) -> Option<Scale> {
+    Some(Scale {
+        from_corner: true,
+        ..centred_scale(step, corner + step / 2.0, unit)?
+    })
+}
+
+/// The calibration of an axis whose first voxel has its corner `voxel_offset` steps from the origin.
+pub(super) fn grid_scale(step: f64, voxel_offset: i64, unit: &str) -> Option<Scale> {
+    Some(Scale {
+        from_corner: true,
+        ..centred_scale(step, (voxel_offset as f64 + 0.5) * step, Some(unit))?
     })
 }
 

@@ -69,26 +69,23 @@ impl Compression {
 
     /// `Corrupt` if `encoded` expands to more than `at_most` bytes.
     pub(crate) fn decompress(&self, encoded: &[u8], at_most: usize) -> Result<Vec<u8>> {
-        let mut out = Vec::new();
-        let len = match self.stream(encoded) {
-            Ok(Some(stream)) => stream
-                .take((at_most as u64).saturating_add(1))
-                .read_to_end(&mut out),
-            Ok(None) => {
-                // Zeroed pages cost nothing until they are written.
-                out = vec![0; at_most];
-                self.expand(encoded, &mut out)
-            }
-            Err(cause) => Err(cause),
+        self.expand_up_to(encoded, at_most)
+            .map_err(|cause| self.damaged(cause))
+    }
+
+    fn expand_up_to(&self, encoded: &[u8], at_most: usize) -> io::Result<Vec<u8>> {
+        let Some(stream) = self.stream(encoded)? else {
+            // Zeroed pages cost nothing until they are written.
+            let mut out = vec![0; at_most];
+            let len = self.expand(encoded, &mut out)?;
+            out.truncate(len);
+            return Ok(out);
         };
-        let len = len.and_then(|len| {
-            if len > at_most {
-                Err(too_long(at_most))
-            } else {
-                Ok(len)
-            }
-        });
-        out.truncate(len.map_err(|cause| self.damaged(cause))?);
+        let mut out = Vec::new();
+        let one_more = (at_most as u64).saturating_add(1);
+        if stream.take(one_more).read_to_end(&mut out)? > at_most {
+            return Err(too_long(at_most));
+        }
         Ok(out)
     }
 
@@ -241,41 +238,15 @@ fn blosc_expand(encoded: &[u8], out: &mut [u8]) -> io::Result<usize> {
     if len > out.len() {
         return Err(too_long(out.len()));
     }
-    #[cfg(target_env = "gnu")]
-    keep_blosc_scratch_whole();
     // SAFETY: validation showed that the header's length is that of `encoded`, which keeps Blosc's
     // reads inside it, and `out` has room for `len` bytes.
     let done = unsafe {
         blosc_src::blosc_decompress_ctx(encoded.as_ptr().cast(), out.as_mut_ptr().cast(), len, 1)
     };
-    #[cfg(target_env = "gnu")]
-    release_blosc_scratch(len);
     if usize::try_from(done) == Ok(len) {
         Ok(len)
     } else {
         Err(io::Error::other("a block does not decode"))
-    }
-}
-
-/// Blosc takes aligned scratch memory for each chunk. glibc before 2.38 cuts small ends off it and
-/// parks them in the thread's cache, so the freed block is too short for the next chunk and the heap
-/// grows. With those bins of the cache already full, the ends rejoin the block.
-#[cfg(target_env = "gnu")]
-fn keep_blosc_scratch_whole() {
-    for len in [24, 40, 56, 72] {
-        std::hint::black_box([(); 7].map(|()| Vec::<u8>::with_capacity(len)));
-    }
-}
-
-/// Returns the holes that Blosc's scratch memory still leaves between cache entries.
-#[cfg(target_env = "gnu")]
-fn release_blosc_scratch(decoded: usize) {
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-    const EVERY: usize = 256 << 20;
-    static DECODED: AtomicUsize = AtomicUsize::new(0);
-    if DECODED.fetch_add(decoded, Relaxed) % EVERY + decoded >= EVERY {
-        // SAFETY: `malloc_trim` takes no pointers, and locks each arena that it looks at.
-        unsafe { libc::malloc_trim(0) };
     }
 }
 

@@ -1,107 +1,29 @@
 //! The metadata of multiscale images: new ones, and further or larger levels of existing ones.
 //! Nothing here writes; the caller is handed [`Documents`].
+//!
+//! What differs between formats is in their [`Creator`]s, in the `create` module of each.
 
 mod documents;
-mod hub;
-mod n5;
-mod precomputed;
-mod wkw;
-mod zarr;
+mod format;
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Array;
-use super::json::{self, numbers};
+use super::metadata::parent;
+use super::{Array, zarr};
 use crate::error::{Result, error, fail};
-use crate::index::{Axis, Dtype, Position, Unit};
-use crate::storage::{Storage, join};
+use crate::index::{Axis, Channel, Dtype, Position, Unit};
+use crate::storage::join;
 pub(crate) use documents::Documents;
-pub(crate) use wkw::{layer_names, raise_largest_id};
-pub(crate) use zarr::layer_key;
+pub(crate) use format::{Creator, Format, Grouping, Layers};
+
+pub(crate) use super::webknossos::create::{layer_names, raise_largest_id};
 
 /// Below the root of an image, from the start of an import.
 pub(crate) const IMPORT_RECORD: &str = ".slicefs/import/record.json";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Format {
-    Zarr3,
-    Zarr2,
-    N5,
-    Wkw,
-    Precomputed,
-    Hub,
-}
-
-impl Format {
-    pub(crate) const ALL: [Self; 6] = [
-        Self::Zarr3,
-        Self::Zarr2,
-        Self::N5,
-        Self::Wkw,
-        Self::Precomputed,
-        Self::Hub,
-    ];
-
-    pub(crate) fn from_name(name: &str) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|format| format.name().eq_ignore_ascii_case(name))
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        ["zarr3", "zarr2", "n5", "wkw", "precomputed", "hub"][self as usize]
-    }
-
-    /// Whether a chunk is always `c,z,y,x` with every channel, in a world of whole voxels.
-    pub(crate) fn is_volumetric(self) -> bool {
-        matches!(self, Self::Wkw | Self::Precomputed)
-    }
-
-    /// The codecs for new images, the default first.
-    pub(crate) fn codecs(self) -> &'static [&'static str] {
-        match self {
-            Self::Zarr3 => &["zstd", "gzip", "blosc", "none"],
-            Self::Zarr2 => &["zstd", "gzip", "zlib", "blosc", "bzip2", "none"],
-            Self::N5 => &["gzip", "zstd", "zlib", "blosc", "bzip2", "xz", "none"],
-            Self::Wkw => &["lz4", "none"],
-            Self::Precomputed => &["none", "compressed_segmentation", "png"],
-            Self::Hub => &["zlib", "gzip", "lz4", "none"],
-        }
-    }
-
-    pub(crate) fn holds(self, dtype: Dtype) -> bool {
-        use Dtype::*;
-        match self {
-            Self::Zarr3 | Self::Zarr2 | Self::Hub => true,
-            Self::N5 | Self::Wkw => !matches!(dtype, Bool | F16 | C64 | C128),
-            Self::Precomputed => !matches!(dtype, Bool | F16 | C64 | C128 | F64 | I64),
-        }
-    }
-
-    /// The format whose metadata lies directly in `directory`. A file that merely has such a name
-    /// does not count, because `--overwrite` goes by this.
-    pub(crate) fn of_store(storage: &dyn Storage, directory: &str) -> Option<Self> {
-        let marks: [(_, _, &[&str]); 7] = [
-            (Self::Wkw, super::webknossos::PROPERTIES, &["dataLayers"]),
-            (Self::Zarr3, "zarr.json", &["zarr_format"]),
-            (Self::Zarr2, ".zgroup", &["zarr_format"]),
-            (Self::Zarr2, ".zarray", &["zarr_format"]),
-            (Self::N5, "attributes.json", &["n5", "blockSize"]),
-            (Self::Precomputed, "info", &["scales"]),
-            (Self::Hub, "info.json", &["chunk_shape", "multiScale"]),
-        ];
-        marks.into_iter().find_map(|(format, name, keys)| {
-            let document = json::read(storage, &join(directory, name)).ok()??;
-            keys.iter()
-                .any(|key| document.get(key).is_some())
-                .then_some(format)
-        })
-    }
-}
-
-/// One of [`Format::codecs`].
+/// One of [`Creator::codecs`].
 #[derive(Clone, Debug)]
 pub(crate) struct Codec {
     pub(crate) name: &'static str,
@@ -129,18 +51,16 @@ pub(crate) struct NewImage {
     pub(crate) layer: String,
     /// Follow cellmap-data, whose finest level is `s0`.
     pub(crate) is_class: bool,
+    /// Empty, or one for each channel. Only OME-Zarr stores them.
+    pub(crate) channels: Vec<Channel>,
+    /// One of [`Creator::ome_versions`], if the user chose it.
+    pub(crate) ome_version: Option<&'static str>,
 }
 
 impl NewImage {
     /// Adds the image at `root`, and gives the key of its level.
     pub(crate) fn describe(&self, documents: &mut Documents, root: &str) -> Result<String> {
-        match self.format {
-            Format::Zarr3 | Format::Zarr2 => zarr::describe(self, documents, root),
-            Format::N5 => n5::describe(self, documents, root),
-            Format::Wkw => wkw::describe(self, documents, root),
-            Format::Precomputed => precomputed::describe(self, documents, root),
-            Format::Hub => hub::describe(self, documents, root),
-        }
+        (self.format.describe)(self, documents, root)
     }
 
     pub(crate) fn level_shape(&self) -> Position {
@@ -148,7 +68,7 @@ impl NewImage {
     }
 
     /// The stored level's voxel size and first centre along each axis; 1 and 0 where unknown.
-    fn placement(&self) -> (Vec<f64>, Vec<f64>) {
+    pub(super) fn placement(&self) -> (Vec<f64>, Vec<f64>) {
         let place = |(axis, &factor): (&Axis, &u64)| {
             let (step, centre) = axis
                 .scale
@@ -159,7 +79,7 @@ impl NewImage {
         self.axes.iter().zip(&self.mag).map(place).unzip()
     }
 
-    fn channels(&self) -> u64 {
+    pub(super) fn channel_count(&self) -> u64 {
         if self.shape.len() == 4 {
             self.shape[0]
         } else {
@@ -168,7 +88,7 @@ impl NewImage {
     }
 
     /// The voxel size before `mag`, in nanometres. Formats that need one get 1 where it is unknown.
-    fn nanometres(&self) -> Vec<f64> {
+    pub(super) fn nanometres(&self) -> Vec<f64> {
         let edge = |axis: &Axis| {
             let Some(scale) = &axis.scale else { return 1.0 };
             scale
@@ -181,7 +101,7 @@ impl NewImage {
 
 /// Adds a Zarr 2 group that holds images.
 pub(crate) fn describe_class_group(documents: &mut Documents, root: &str) -> Result<()> {
-    zarr::describe_group(documents, Format::Zarr2, root)
+    zarr::create::describe_group(documents, Format::OF_CLASSES, root)
 }
 
 /// Blocks of `factors` voxels are aligned to the store's own voxel coordinates, and partial ones count.
@@ -193,7 +113,7 @@ pub(crate) fn coarser_shape(shape: &[u64], axes: &[Axis], factors: &[u64]) -> Po
     (0..shape.len()).map(len).collect()
 }
 
-fn coarser_placement(step: f64, centre: f64, factor: u64) -> (f64, f64) {
+pub(super) fn coarser_placement(step: f64, centre: f64, factor: u64) -> (f64, f64) {
     (
         step * factor as f64,
         centre + step * (factor - 1) as f64 / 2.0,
@@ -205,15 +125,15 @@ pub(crate) struct Multiscale {
     pub(crate) finest: Arc<dyn Array>,
     /// The storage key of each level, finest first.
     pub(crate) levels: Vec<String>,
-    format: Format,
+    pub(super) format: Format,
 }
 
 /// One level of a [`Multiscale`], as it should be.
-struct Level<'a> {
-    number: usize,
+pub(super) struct Level<'a> {
+    pub(super) number: usize,
     /// Relative to the finest level.
-    factors: &'a [u64],
-    shape: &'a [u64],
+    pub(super) factors: &'a [u64],
+    pub(super) shape: &'a [u64],
 }
 
 impl Multiscale {
@@ -248,23 +168,30 @@ impl Multiscale {
         factors: &[u64],
         shape: &[u64],
     ) -> Result<String> {
+        if let Some(reason) = &self.finest.description().fixed_metadata_reason {
+            // A level that needs no change of metadata can still be computed again.
+            if let Some(key) = self.levels.get(number)
+                && self.finest.place().open_beside(key)?.description().shape() == shape
+            {
+                return Ok(key.clone());
+            }
+            fail!(
+                Unsupported,
+                "{}: it cannot grow or gain levels, because {reason}; import it into a new store",
+                self.finest.address()
+            );
+        }
         let level = Level {
             number,
             factors,
             shape,
         };
-        let key = match self.format {
-            Format::Zarr3 | Format::Zarr2 => zarr::set_level(self, documents, &level),
-            Format::N5 => n5::set_level(self, documents, &level),
-            Format::Wkw => wkw::set_level(self, documents, &level),
-            Format::Precomputed => precomputed::set_level(self, documents, &level),
-            Format::Hub => hub::set_level(self, documents, &level),
-        };
+        let key = (self.format.set_level)(self, documents, &level);
         key.map_err(|error| error.within(self.finest.address()))
     }
 
     /// The key of a level of an image whose levels are called `<prefix>0`, `<prefix>1` and so on.
-    fn numbered_key(&self, prefix: &str, number: usize) -> Result<String> {
+    pub(super) fn numbered_key(&self, prefix: &str, number: usize) -> Result<String> {
         let key = |number| join(parent(&self.levels[0]), &format!("{prefix}{number}"));
         match self.levels.get(number) {
             Some(key) => Ok(key.clone()),
@@ -274,32 +201,24 @@ impl Multiscale {
     }
 }
 
-fn not_multiscale<T>() -> Result<T> {
+pub(super) fn not_multiscale<T>() -> Result<T> {
     fail!(
         Unsupported,
         "it is not a level of a multiscale image; make one with `slicefs create --like` and copy it there"
     )
 }
 
-fn parent(key: &str) -> &str {
-    key.rsplit_once('/').map_or("", |(parent, _)| parent)
-}
-
-fn file_name(key: &str) -> &str {
-    key.rsplit('/').next().unwrap_or(key)
-}
-
-fn reversed<T: Clone>(list: &[T]) -> Vec<T> {
+pub(super) fn reversed<T: Clone>(list: &[T]) -> Vec<T> {
     list.iter().rev().cloned().collect()
 }
 
 /// The last three of a list, x first.
-fn xyz<T: Clone>(list: &[T]) -> Vec<T> {
+pub(super) fn xyz<T: Clone>(list: &[T]) -> Vec<T> {
     list.iter().rev().take(3).cloned().collect()
 }
 
 /// Indexing a `Value` for writing panics on the wrong type, so what comes from a store passes here.
-fn object(value: Option<&mut Value>) -> Result<&mut Value> {
+pub(super) fn object(value: Option<&mut Value>) -> Result<&mut Value> {
     value
         .filter(|value| value.is_object())
         .ok_or_else(|| error!(Corrupt, "its metadata lacks an entry; repair it"))

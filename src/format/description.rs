@@ -13,7 +13,7 @@ use crate::limits::{MAX_CHUNK_BYTES, MAX_CHUNKS_PER_OBJECT, MAX_FILE_BYTES, MAX_
 /// All lists are slowest axis first, in the order that the mount shows.
 #[derive(Clone, Debug)]
 pub(crate) struct Description {
-    /// `zarr2`, `zarr3`, `n5`, `wkw`, `precomputed` or `hub`.
+    /// `zarr2`, `zarr3`, `n5`, `wkw`, `precomputed`, `hub`, or that of a container file.
     pub(crate) format: &'static str,
     /// The shape, cut into the chunks that are decoded as one.
     pub(crate) grid: Grid,
@@ -30,7 +30,7 @@ pub(crate) struct Description {
     pub(crate) encoding: String,
     /// Why the dataset cannot be written, such as a lossy codec.
     pub(crate) read_only_reason: Option<String>,
-    /// Why the axis names or the calibration that the store states are not used.
+    /// What the store states about the voxels, their axes or their size, and is not honoured.
     pub(crate) warning: Option<String>,
     /// Edge chunks may hold someone's voxels outside the shape, which a write has to keep.
     pub(crate) keeps_outside: bool,
@@ -44,6 +44,12 @@ pub(crate) struct Description {
     pub(crate) channels: Vec<Channel>,
     /// For a ragged array, how many leading axes number its samples.
     pub(crate) sample_rank: Option<usize>,
+    /// Why its metadata must not be changed, so that it can neither grow nor gain levels.
+    pub(crate) fixed_metadata_reason: Option<String>,
+    /// The key of an edge chunk states its extent, and so changes when the dataset grows.
+    pub(crate) keys_state_extent: bool,
+    /// Its metadata holds the largest id in it, which writes have to keep up to date.
+    pub(crate) tracks_largest_id: bool,
 }
 
 /// The levels of a multiscale image.
@@ -53,6 +59,11 @@ pub(crate) struct Pyramid {
     pub(crate) levels: Vec<String>,
     /// Which of them this dataset is.
     pub(crate) level: usize,
+}
+
+/// The reason not to change metadata of this version.
+pub(super) fn later_version(version: impl Display) -> String {
+    format!("its metadata is {version}, a version that this slicefs does not know")
 }
 
 impl Description {
@@ -75,6 +86,9 @@ impl Description {
             is_labels: false,
             channels: Vec::new(),
             sample_rank: None,
+            fixed_metadata_reason: None,
+            keys_state_extent: false,
+            tracks_largest_id: false,
         }
     }
 
@@ -86,6 +100,15 @@ impl Description {
             Some(warning) => *warning = format!("{warning}. Also, {text}"),
             None => self.warning = Some(text),
         }
+    }
+
+    /// For metadata of a later version than slicefs knows, such as `OME-Zarr 0.9`.
+    pub(super) fn note_later_version(&mut self, version: impl Display) {
+        let reason = later_version(version);
+        self.warn(format_args!(
+            "{reason}; it is read as the last known one, so check its axes and sizes"
+        ));
+        self.fixed_metadata_reason = Some(reason);
     }
 
     /// The object that holds `chunk`, for a format whose objects are boxes of chunks.

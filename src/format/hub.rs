@@ -1,5 +1,6 @@
 //! Hub 0.x: `info.json`, and pickled chunks that are named by their box.
 
+mod create;
 mod pickle;
 
 use std::borrow::Cow;
@@ -33,6 +34,7 @@ pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &[INFO],
     open,
     members: Some(members),
+    creators: &[create::CREATOR],
 };
 
 enum Codec {
@@ -200,6 +202,7 @@ impl Hub {
         } else {
             name
         };
+        description.keys_state_extent = true;
         description.check_limits()?;
         Ok(Self {
             place,

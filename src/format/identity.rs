@@ -5,12 +5,16 @@
 //! judged from evidence, the strongest first:
 //!
 //! 1. Another type, chunking or encoding, or a smaller shape, means another dataset.
-//! 2. A dataset that slicefs made has a random creation id in `.slicefs/creation.json`.
+//! 2. Where folders have no birth times, as in buckets, a dataset that slicefs made has a random
+//!    creation id in `.slicefs/creation.json`.
 //! 3. Nobody makes a dataset anew without writing its metadata document again.
 //! 4. Whoever makes it anew deletes the old chunks, so one that is still there, or the local folder
 //!    that it lay in, shows that the dataset was only resized or given attributes.
 //! 5. A new local folder holds a new dataset. The same folder proves little, because tensorstore
 //!    empties a folder and uses it again.
+
+#[cfg(test)]
+mod tests;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
@@ -18,7 +22,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::metadata::below;
+use super::metadata::{below, parent};
 use super::{Array, json};
 use crate::error::{Kind, Result};
 use crate::index::Position;
@@ -78,6 +82,8 @@ impl Stamp {
 pub(super) struct DocumentState {
     stamp: Stamp,
     crc32: u32,
+    /// It lies above the dataset's folder, so making the dataset anew removes that folder.
+    is_above: bool,
 }
 
 impl DocumentState {
@@ -85,6 +91,14 @@ impl DocumentState {
         Self {
             stamp: Stamp::of(&fetched.stat),
             crc32: crc32fast::hash(&fetched.bytes),
+            is_above: false,
+        }
+    }
+
+    pub(super) fn lying_above(self) -> Self {
+        Self {
+            is_above: true,
+            ..self
         }
     }
 
@@ -99,34 +113,43 @@ struct Sample {
     /// Below the dataset's directory.
     path: String,
     stamp: Stamp,
-    /// Of the local folder that it lay in, unless that is the dataset's own.
+    /// See [`folder_of`].
     folder: Option<Creation>,
 }
 
 impl Sample {
     fn take(array: &dyn Array, path: &str) -> Result<Option<Self>> {
-        let (storage, directory) = (array.storage(), array.directory());
-        let Some(stat) = storage.stat(&join(directory, path))? else {
+        let Some(stat) = array.storage().stat(&join(array.directory(), path))? else {
             return Ok(None);
-        };
-        let folder = match path.rsplit_once('/') {
-            Some((folder, _)) => storage.creation(&join(directory, folder))?,
-            None => None,
         };
         Ok(Some(Self {
             path: path.to_owned(),
             stamp: Stamp::of(&stat),
-            folder: folder.filter(|folder| folder.born.is_some()),
+            folder: folder_of(array, path)?,
         }))
     }
 
     /// Whether the object or its folder is still the one that was seen.
     fn survives_in(&self, array: &dyn Array) -> Result<bool> {
-        let Some(now) = Self::take(array, &self.path)? else {
-            return Ok(false);
-        };
-        Ok(now.stamp == self.stamp || (now.folder.is_some() && now.folder == self.folder))
+        if self.folder.is_some() && folder_of(array, &self.path)? == self.folder {
+            return Ok(true);
+        }
+        let now = Self::take(array, &self.path)?;
+        Ok(now.is_some_and(|now| now.stamp == self.stamp))
     }
+}
+
+/// The folder that the object at `path` lies in, if it has a birth time and would be removed with
+/// the dataset.
+fn folder_of(array: &dyn Array, path: &str) -> Result<Option<Creation>> {
+    let is_below_document = array.place().document().is_some_and(|it| it.is_above);
+    if !path.contains('/') && !is_below_document {
+        return Ok(None);
+    }
+    let folder = array
+        .storage()
+        .creation(&join(array.directory(), parent(path)))?;
+    Ok(folder.filter(|folder| folder.born.is_some()))
 }
 
 impl Identity {
@@ -244,8 +267,21 @@ fn read_creation_id(array: &dyn Array) -> Result<Option<String>> {
     Ok(record.and_then(|record| Some(record["id"].as_str()?.to_owned())))
 }
 
-/// Gives the dataset that is being made at `directory` a creation id, unless it has one.
+/// Gives the dataset that is being made at `directory` a creation id, unless it has one, or a birth time
+/// that does as well.
 pub(crate) fn record_creation(storage: &dyn Storage, directory: &str) -> Result<()> {
+    // A precomputed scale has no folder before its first chunk.
+    let folder = match storage.creation(directory)? {
+        None => storage.creation(parent(directory))?,
+        folder => folder,
+    };
+    if folder.is_some_and(|folder| folder.born.is_some()) {
+        return Ok(());
+    }
+    write_creation_id(storage, directory)
+}
+
+fn write_creation_id(storage: &dyn Storage, directory: &str) -> Result<()> {
     let key = join(directory, CREATION_ID);
     let id = format!("{:016x}", RandomState::new().hash_one(SystemTime::now()));
     let record = format!("{}\n", json!({"version": 1, "id": id}));

@@ -47,9 +47,9 @@ pub(crate) fn parse(text: &[u8]) -> Result<Value> {
             }
             _ => {}
         }
-        [quote, &rest[..len], quote]
-            .into_iter()
-            .for_each(|piece| strict.extend_from_slice(piece));
+        for piece in [quote, &rest[..len], quote] {
+            strict.extend_from_slice(piece);
+        }
         rest = &rest[len..];
         // A parsed value takes some forty times the two bytes that it can be written in.
         if values > MAX_METADATA_VALUES {
@@ -63,9 +63,27 @@ pub(crate) fn parse(text: &[u8]) -> Result<Value> {
         .map_err(|cause| error!(Corrupt, "not valid JSON ({cause}); repair or restore it"))
 }
 
+/// A whole number that is not negative, also where it is written as `2.0`.
+pub(crate) fn whole(number: &Value) -> Option<u64> {
+    with_whole_numbers(number).as_u64()
+}
+
+/// A copy of `value` in which numbers such as `2.0` have become integers. Programs that compute
+/// their metadata, or pass it through JavaScript or MATLAB, write shapes that way.
+pub(super) fn with_whole_numbers(value: &Value) -> Value {
+    const EXACT_UP_TO: f64 = (1u64 << 53) as f64;
+    if let Some(list) = value.as_array() {
+        return list.iter().map(with_whole_numbers).collect();
+    }
+    match value.as_f64() {
+        Some(real) if real.fract() == 0.0 && real.abs() < EXACT_UP_TO => (real as i64).into(),
+        _ => value.clone(),
+    }
+}
+
 /// A list of whole numbers, such as a shape.
 pub(crate) fn integers(list: &Value) -> Option<Position> {
-    list.as_array()?.iter().map(Value::as_u64).collect()
+    list.as_array()?.iter().map(whole).collect()
 }
 
 pub(crate) fn numbers(list: &Value) -> Option<Vec<f64>> {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::identity::DocumentState;
 use super::{Pyramid, json};
 use crate::error::{Kind, Result, error};
-use crate::index::{Dtype, Scale};
+use crate::index::Dtype;
 use crate::storage::{Part, Storage};
 
 pub(super) fn field<T: DeserializeOwned>(object: &Value, name: &str) -> Result<T> {
@@ -16,7 +16,7 @@ pub(super) fn field<T: DeserializeOwned>(object: &Value, name: &str) -> Result<T
 
 /// `None` for a field that is absent or null.
 pub(super) fn optional<T: DeserializeOwned>(object: &Value, name: &str) -> Result<Option<T>> {
-    serde::Deserialize::deserialize(&object[name]).map_err(|cause| {
+    serde_json::from_value(json::with_whole_numbers(&object[name])).map_err(|cause| {
         error!(
             Corrupt,
             "\"{name}\" is wrong ({cause}); repair or restore the file"
@@ -33,17 +33,6 @@ pub(super) fn plain_dtype(name: &str) -> Result<Dtype> {
             Unsupported,
             "the data type '{name}' is not supported; convert it to a numeric one"
         )
-    })
-}
-
-/// The calibration of an axis whose first voxel has its corner `voxel_offset` steps from the origin.
-pub(super) fn corner_scale(step: f64, voxel_offset: i64, unit: &str) -> Option<Scale> {
-    let centre = (voxel_offset as f64 + 0.5) * step;
-    (step > 0.0 && centre.is_finite()).then(|| Scale {
-        step,
-        centre,
-        unit: Some(unit.to_owned()),
-        from_corner: true,
     })
 }
 
@@ -72,13 +61,10 @@ pub(super) fn read_if_ours(
 
 /// A user may be let into a directory and not into the one above it.
 pub(super) fn unless_denied<T>(outcome: Result<Option<T>>) -> Result<Option<T>> {
-    outcome.or_else(|error| {
-        if error.kind() == Kind::Denied {
-            Ok(None)
-        } else {
-            Err(error)
-        }
-    })
+    match outcome {
+        Err(error) if error.kind() == Kind::Denied => Ok(None),
+        outcome => outcome,
+    }
 }
 
 /// The parent directory and the last name of `key`; `None` for the root.
@@ -94,7 +80,9 @@ pub(super) fn resolve(directory: &str, path: &str) -> Option<String> {
     for name in start.split('/').chain(path.split('/')) {
         match name {
             "" | "." => {}
-            ".." => drop(names.pop()?),
+            ".." => {
+                names.pop()?;
+            }
             _ => names.push(name),
         }
     }
@@ -118,6 +106,11 @@ pub(super) fn is_within(key: &str, directory: &str) -> bool {
 /// The directory that `key` lies in. The root lies in itself.
 pub(super) fn parent(key: &str) -> &str {
     key.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// The last name of `key`.
+pub(super) fn file_name(key: &str) -> &str {
+    key.rsplit('/').next().unwrap_or(key)
 }
 
 /// A name from metadata as one visible directory entry.

@@ -1,6 +1,8 @@
 //! N5. Its lists give the fastest axis first, so they are reversed here; the bytes need no transposing.
 
 mod calibration;
+mod create;
+mod imagej;
 mod lz4;
 
 use std::collections::HashSet;
@@ -27,6 +29,7 @@ pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &[ATTRIBUTES],
     open,
     members: None,
+    creators: &[create::CREATOR],
 };
 
 struct N5 {

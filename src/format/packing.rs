@@ -77,13 +77,14 @@ pub(super) fn interleave(channels: usize, item_size: usize, planar: &[u8]) -> Co
     interleaved.into()
 }
 
-fn transpose(matrix: &[u8], columns: usize, item_size: usize, out: &mut [u8]) {
+/// Puts the columns of `matrix`, which is not empty, into `out` one after another.
+pub(super) fn transpose(matrix: &[u8], columns: usize, item_size: usize, out: &mut [u8]) {
     fn items<const N: usize>(matrix: &[u8], columns: usize, out: &mut [u8]) {
         let (matrix, out) = (matrix.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
         for (column, line) in out.chunks_exact_mut(matrix.len() / columns).enumerate() {
-            line.iter_mut()
-                .zip(matrix.chunks_exact(columns))
-                .for_each(|(item, row)| *item = row[column]);
+            for (item, row) in line.iter_mut().zip(matrix.chunks_exact(columns)) {
+                *item = row[column];
+            }
         }
     }
     match item_size {
@@ -99,14 +100,11 @@ fn transpose(matrix: &[u8], columns: usize, item_size: usize, out: &mut [u8]) {
 pub(super) fn morton(position: &[u64], bits: &[u32]) -> u64 {
     let (mut code, mut used) = (0, 0);
     for bit in 0..bits.iter().copied().max().unwrap_or(0) {
-        for (coordinate, _) in position
-            .iter()
-            .rev()
-            .zip(bits.iter().rev())
-            .filter(|(_, bits)| bit < **bits)
-        {
-            code |= (coordinate >> bit & 1) << used;
-            used += 1;
+        for (coordinate, axis_bits) in position.iter().rev().zip(bits.iter().rev()) {
+            if bit < *axis_bits {
+                code |= (coordinate >> bit & 1) << used;
+                used += 1;
+            }
         }
     }
     code

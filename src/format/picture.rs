@@ -7,7 +7,7 @@ use image::{ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageRea
 
 use crate::error::{Result, error, fail};
 
-pub(super) const LOSSY: &str = "JPEG loses data at every write; to edit it, mount it and import its volume.tif into a new store";
+pub(super) const LOSSY: &str = "JPEG loses data at every write; to edit it, mount it with --edits DIR, or import it into a new store";
 
 /// Decodes an image of any shape whose pixels fill `out` exactly. Samples are interleaved.
 pub(super) fn decode(

@@ -12,7 +12,8 @@ use crate::storage::Storage;
 pub(crate) struct Place {
     storage: Arc<dyn Storage>,
     directory: String,
-    had_folder: bool,
+    /// The key of the local folder that held its objects when it was opened.
+    folder: Option<String>,
     document: Option<DocumentState>,
 }
 
@@ -22,7 +23,7 @@ impl Place {
         Self {
             storage: storage.clone(),
             directory: key.into(),
-            had_folder: false,
+            folder: None,
             document: None,
         }
     }
@@ -33,10 +34,19 @@ impl Place {
         key: &str,
         document: DocumentState,
     ) -> Self {
+        let has_folder = !storage.is_remote() && storage.is_directory(key).unwrap_or(true);
         Self {
-            had_folder: !storage.is_remote() && storage.is_directory(key).unwrap_or(true),
+            folder: has_folder.then(|| key.to_owned()),
             document: Some(document),
             ..Self::new(storage, key)
+        }
+    }
+
+    /// For a dataset that is a part of this one, and has a key of its own.
+    pub(super) fn shown_at(&self, directory: String) -> Self {
+        Self {
+            directory,
+            ..self.clone()
         }
     }
 
@@ -62,16 +72,18 @@ impl Place {
 
     /// Whether the dataset was a local folder when it was opened.
     pub(super) fn had_folder(&self) -> bool {
-        self.had_folder
+        self.folder.is_some()
     }
 
     /// A folder that goes missing takes its chunks with it, which does not make them absent.
     pub(super) fn check_folder(&self) -> Result<()> {
-        if !self.storage.is_directory(&self.directory)? {
+        if let Some(folder) = &self.folder
+            && !self.storage.is_directory(folder)?
+        {
             fail!(
                 Io,
                 "{}: this folder is gone; put it back, or reconnect its disk",
-                self.address()
+                self.storage.address(folder)
             );
         }
         Ok(())

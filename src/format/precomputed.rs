@@ -1,12 +1,13 @@
 //! Neuroglancer's precomputed volumes. One `info` describes every scale, with lists in x, y, z.
 
+mod create;
+mod names;
 mod segmentation;
 mod shard;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use image::ImageFormat;
@@ -26,18 +27,20 @@ use crate::error::{IoContext, Result, error, fail};
 use crate::index::{Dtype, Grid, Position, element_count};
 use crate::limits::MAX_CHUNK_BYTES;
 use crate::storage::{ObjectWriter, Part, Storage, Version, join};
+use names::ChunkNames;
 use segmentation::Blocks;
 use shard::Sharding;
 
 const INFO: &str = "info";
-
-/// cloud-volume compresses chunk files and says so only in their names. The first that exists counts.
-const SUFFIXES: [&str; 7] = ["", ".gz", ".zstd", ".zst", ".xz", ".bz2", ".br"];
+const VOLUME_TYPE: &str = "neuroglancer_multiscale_volume";
+/// How many chunks are looked for, to name a new one like them.
+const NAMES_SAMPLED: u64 = 64;
 
 pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &[INFO],
     open,
     members: Some(members),
+    creators: &[create::CREATOR],
 };
 
 enum Encoding {
@@ -48,16 +51,15 @@ enum Encoding {
 }
 
 struct Precomputed {
-    /// Where the scale is shown, and where its chunks are. They differ if its key is a longer path.
     place: Place,
+    /// It differs from where the scale is shown if its key is a longer path.
     chunk_directory: String,
     description: Description,
     encoding: Encoding,
     channels: usize,
     most_chunk_bytes: u64,
     sharding: Option<Sharding>,
-    has_usual_suffix: AtomicBool,
-    new_suffix: OnceLock<&'static str>,
+    names: ChunkNames,
 }
 
 fn read_info(storage: &dyn Storage, key: &str) -> Result<Option<(Value, DocumentState)>> {
@@ -66,15 +68,81 @@ fn read_info(storage: &dyn Storage, key: &str) -> Result<Option<(Value, Document
         "\"data_type\"",
         "\"num_channels\"",
         "neuroglancer",
+        "\"redirect\"",
     ];
     metadata::read_if_ours(storage, &join(key, INFO), &marks)
+}
+
+/// Refuses a volume whose chunks are somewhere else, where it would read as zeros.
+fn check_chunks_are_here(storage: &dyn Storage, volume: &str, info: &Value) -> Result<()> {
+    let elsewhere = match info["redirect"].as_str() {
+        Some(target) if !target.is_empty() => target,
+        // A Graphene volume keeps its chunks in `data_dir`.
+        _ if info["graph"].is_object() => info["data_dir"].as_str().unwrap_or_default(),
+        _ => return Ok(()),
+    };
+    let address = storage.address(volume);
+    let target = elsewhere.trim_start_matches("precomputed://");
+    let target = target.trim_start_matches("file://").trim_end_matches('/');
+    if target.is_empty() || target == address {
+        return Ok(());
+    }
+    fail!(
+        Unsupported,
+        "{address}: its info says that the volume is at '{target:.300}', which is not followed; mount that"
+    )
+}
+
+/// Why a scale cannot be written, if so. `path` is its key.
+fn read_only_reason(
+    scale: &Value,
+    encoding: &Encoding,
+    path: &str,
+    is_inside: bool,
+) -> Option<String> {
+    if scale["locked"] == true {
+        Some("its info says \"locked\": true; unlock the scale to write".into())
+    } else if matches!(encoding, Encoding::Image(ImageFormat::Jpeg)) {
+        Some(picture::LOSSY.into())
+    } else if !is_inside {
+        Some(format!(
+            "its key '{path}' leads outside the store; mount the store that holds it to write"
+        ))
+    } else if json::items(&scale["chunk_sizes"]).len() > 1 {
+        let reason = "it has a copy for each of several chunk_sizes, which a write would leave \
+                      different; keep one";
+        Some(reason.into())
+    } else {
+        None
+    }
+}
+
+/// Gives the spatial axes their `voxel_offset` and `resolution`.
+fn calibrate(scale: &Value, offset: [i64; 3], description: &mut Description) -> Result<()> {
+    let steps = description.voxel_size(&scale["resolution"], "resolution", 3..=3);
+    let rank = description.axes.len();
+    for (number, offset) in offset.into_iter().enumerate() {
+        let len = description.shape()[rank - 1 - number];
+        if offset.checked_add_unsigned(len).is_none() {
+            fail!(
+                Corrupt,
+                "its voxel_offset {offset} is too large; repair the file"
+            );
+        }
+        let axis = &mut description.axes[rank - 1 - number];
+        axis.voxel_offset = offset;
+        if let Some(steps) = &steps {
+            axis.scale = super::axes::grid_scale(steps[number], offset, "nm");
+        }
+    }
+    Ok(())
 }
 
 fn name_of(scale: &Value) -> Option<String> {
     scale["key"].as_str().map(entry_name)
 }
 
-pub(super) fn resolution(scale: &Value) -> Option<Vec<f64>> {
+fn resolution(scale: &Value) -> Option<Vec<f64>> {
     json::lengths(&scale["resolution"]).filter(|steps| steps.len() == 3)
 }
 
@@ -83,6 +151,7 @@ fn members(storage: &dyn Storage, key: &str) -> Result<Option<Vec<Member>>> {
     let Some((info, _)) = read_info(storage, key)? else {
         return Ok(None);
     };
+    check_chunks_are_here(storage, key, &info)?;
     let Some(scales) = info["scales"].as_array() else {
         return Ok(None);
     };
@@ -105,7 +174,13 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
     else {
         return Ok(None);
     };
-    let opened = Precomputed::new(Place::of_folder(storage, key, state), volume, &info, scale);
+    check_chunks_are_here(&**storage, volume, &info)?;
+    let opened = Precomputed::new(
+        Place::of_folder(storage, key, state.lying_above()),
+        volume,
+        &info,
+        scale,
+    );
     let mut array = opened.map_err(|error| {
         error.within(format_args!(
             "{}, scale {name}",
@@ -156,26 +231,6 @@ fn parse_encoding(name: &str, scale: &Value, dtype: Dtype, channels: u64) -> Res
     })
 }
 
-/// How a chunk file with this name is compressed.
-fn file_compression(key: &str) -> Result<Compression> {
-    Ok(
-        match SUFFIXES.iter().rfind(|suffix| key.ends_with(**suffix)) {
-            Some(&".gz") => Compression::Gzip { level: 6 },
-            Some(&".zstd" | &".zst") => Compression::Zstd {
-                level: 3,
-                checksum: false,
-            },
-            Some(&".xz") => Compression::Xz { preset: 6 },
-            Some(&".bz2") => Compression::Bzip2 { level: 9 },
-            Some(&".br") => fail!(
-                Io,
-                "Brotli (.br) chunks are not supported; recompress them with gzip"
-            ),
-            _ => Compression::None,
-        },
-    )
-}
-
 impl Precomputed {
     fn new(place: Place, volume: &str, info: &Value, scale: &Value) -> Result<Self> {
         let dtype = plain_dtype(&field::<String>(info, "data_type")?)?;
@@ -195,26 +250,11 @@ impl Precomputed {
         description.check_limits()?;
 
         let offset: [i64; 3] = optional(scale, "voxel_offset")?.unwrap_or_default();
-        let steps = description.voxel_size(&scale["resolution"], "resolution", 3..=3);
-        for (number, (axis, len)) in description
-            .axes
-            .iter_mut()
-            .zip(&description.grid.shape)
-            .rev()
-            .take(3)
-            .enumerate()
-        {
-            if offset[number].checked_add_unsigned(*len).is_none() {
-                fail!(
-                    Corrupt,
-                    "its voxel_offset {offset:?} is too large; repair the file"
-                );
-            }
-            axis.voxel_offset = offset[number];
-            axis.scale = steps
-                .as_ref()
-                .and_then(|steps| metadata::corner_scale(steps[number], axis.voxel_offset, "nm"));
+        calibrate(scale, offset, &mut description)?;
+        if let Some(kind) = info["@type"].as_str().filter(|kind| *kind != VOLUME_TYPE) {
+            description.note_later_version(format_args!("of the @type '{kind:.100}'"));
         }
+        description.keys_state_extent = true;
         description.is_labels = info["type"]
             .as_str()
             .is_some_and(|kind| kind.eq_ignore_ascii_case("segmentation"));
@@ -257,16 +297,8 @@ impl Precomputed {
                 "+gzip"
             };
         }
-        description.read_only_reason = if matches!(encoding, Encoding::Image(ImageFormat::Jpeg)) {
-            Some(picture::LOSSY.into())
-        } else if !is_within(&chunk_directory, volume) {
-            Some(format!(
-                "its key '{path}' leads outside the store; mount the store that holds it to write"
-            ))
-        } else {
-            let reason = "it has a copy for each of several chunk_sizes, which a write would leave different; keep one";
-            (chunk_sizes.len() > 1).then(|| reason.into())
-        };
+        let is_inside = is_within(&chunk_directory, volume);
+        description.read_only_reason = read_only_reason(scale, &encoding, &path, is_inside);
         Ok(Self {
             place,
             chunk_directory,
@@ -275,61 +307,31 @@ impl Precomputed {
             channels: channels as usize,
             most_chunk_bytes,
             sharding,
-            has_usual_suffix: AtomicBool::new(false),
-            new_suffix: OnceLock::new(),
+            names: ChunkNames::default(),
         })
     }
 
-    /// Tries each name that an unsharded chunk may have.
-    fn find<T>(
-        &self,
-        chunk: &[u64],
-        look: impl Fn(&str) -> Result<Option<T>>,
-    ) -> Result<Option<(String, T)>> {
-        let bare = self.object_key(chunk);
-        // A remote scale that is known to use the usual names is spared five requests per absent chunk.
-        let count = if self.place.storage().is_remote() && self.has_usual_suffix.load(Relaxed) {
-            2
-        } else {
-            SUFFIXES.len()
-        };
-        for (number, suffix) in SUFFIXES[..count].iter().enumerate() {
-            let key = format!("{bare}{suffix}");
-            if let Some(found) = look(&key)? {
-                self.has_usual_suffix.fetch_or(number < 2, Relaxed);
-                return Ok(Some((key, found)));
-            }
-        }
-        Ok(None)
+    fn new_ending(&self, storage: &dyn Storage) -> Result<&'static str> {
+        let cells = self.description.grid.cells();
+        let numbers = (0..cells.count()).step_by((cells.count() / NAMES_SAMPLED) as usize | 1);
+        let sample = numbers.map(|number| self.object_key(&cells.nth(number)));
+        self.names.new_ending(storage, sample)
     }
 
-    /// New chunks are named like the first stored one of a fixed sample. Writing them does not
-    /// change that answer, so racing writers agree on the file that they contend for.
-    fn new_suffix(&self) -> Result<&'static str> {
-        const SAMPLE: u64 = 64;
-        if let Some(suffix) = self.new_suffix.get() {
-            return Ok(suffix);
+    /// The content of the chunk file `key`, without the compression that its name gives.
+    fn expand_file(&self, chunk: &[u64], key: &str, file: Bytes) -> Result<Bytes> {
+        let compression = names::compression(key)?;
+        if compression == Compression::None {
+            return Ok(file);
         }
-        // In a bucket, cloud-volume uses bare names.
-        let cells = self.description.grid.cells();
-        let count = if self.place.storage().is_remote() {
-            0
-        } else {
-            cells.count()
-        };
-        let mut suffix = "";
-        for number in (0..count).step_by((count / SAMPLE) as usize | 1) {
-            if let Some((key, _)) =
-                self.find(&cells.nth(number), |key| self.place.storage().stat(key))?
-            {
-                suffix = SUFFIXES[1..SUFFIXES.len() - 1]
-                    .iter()
-                    .find(|suffix| key.ends_with(**suffix))
-                    .unwrap_or(&"");
-                break;
-            }
+        if !matches!(self.encoding, Encoding::Raw) {
+            let at_most = self.most_chunk_bytes as usize;
+            return Ok(compression.decompress(&file, at_most)?.into());
         }
-        Ok(self.new_suffix.get_or_init(|| suffix))
+        let Description { grid, dtype, .. } = &self.description;
+        let mut raw = vec![0; grid.region(chunk).count() as usize * dtype.size()];
+        compression.decompress_into(&file, &mut raw)?;
+        Ok(raw.into())
     }
 
     fn data_compression(&self) -> Option<&Compression> {
@@ -381,48 +383,30 @@ impl Array for Precomputed {
     }
 
     fn version(&self, object: &[u64]) -> Result<Option<Version>> {
-        let storage = self.place.storage();
+        let storage = self.place.storage().as_ref();
         if self.sharding.is_some() {
             return storage.version(&self.object_key(object));
         }
-        let found = self.find(object, |key| storage.version(key))?;
+        let found = self.names.find(storage, &self.object_key(object), |key| {
+            storage.version(key)
+        })?;
         Ok(found.map(|(_, version)| version))
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
+        let (storage, key) = (self.place.storage().as_ref(), self.object_key(object));
         if let Some(sharding) = &self.sharding {
-            return sharding.fetch(&**self.place.storage(), &self.object_key(object), chunks);
+            return sharding.fetch(storage, &key, chunks);
         }
         let at_most = self.most_chunk_bytes;
-        let Some((key, fetched)) = self.find(object, |key| {
-            self.place.storage().get(key, Part::Whole { at_most })
-        })?
-        else {
-            return Ok(StoredChunks {
-                version: None,
-                chunks: vec![Ok(None)],
-            });
+        let get = |key: &str| storage.get(key, Part::Whole { at_most });
+        let Some((key, fetched)) = self.names.find(storage, &key, get)? else {
+            return Ok(StoredChunks::absent(1));
         };
-        let chunk =
-            file_compression(&key).and_then(|compression| match (compression, &self.encoding) {
-                (Compression::None, _) => Ok(fetched.bytes),
-                (compression, Encoding::Raw) => {
-                    let mut raw = vec![
-                        0;
-                        self.description.grid.region(object).count() as usize
-                            * self.description.dtype.size()
-                    ];
-                    compression
-                        .decompress_into(&fetched.bytes, &mut raw)
-                        .map(|()| raw.into())
-                }
-                (compression, _) => compression
-                    .decompress(&fetched.bytes, at_most as usize)
-                    .map(Bytes::from),
-            });
-        let chunk = chunk
-            .map(Some)
-            .map_err(|error| error.within(self.place.storage().address(&key)));
+        let chunk = match self.expand_file(object, &key, fetched.bytes) {
+            Ok(chunk) => Ok(Some(chunk)),
+            Err(error) => Err(error.within(storage.address(&key))),
+        };
         Ok(StoredChunks {
             version: Some(fetched.stat.version),
             chunks: vec![chunk],
@@ -489,19 +473,25 @@ impl Array for Precomputed {
 impl ChunkSink for Precomputed {
     fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
         let key = self.object_key(object);
-        if self.sharding.is_some() {
-            return Located::at(storage, key);
+        if let Some(sharding) = &self.sharding {
+            let located = Located::at(storage, key)?;
+            sharding.check_layout(storage, &located.key, located.version.is_some())?;
+            return Ok(located);
         }
-        Ok(match self.find(object, |key| storage.version(key))? {
-            Some((key, version)) => Located {
-                key,
-                version: Some(version),
+        Ok(
+            match self.names.find(storage, &self.object_key(object), |key| {
+                storage.version(key)
+            })? {
+                Some((key, version)) => Located {
+                    key,
+                    version: Some(version),
+                },
+                None => Located {
+                    key: key + self.new_ending(storage)?,
+                    version: None,
+                },
             },
-            None => Located {
-                key: key + self.new_suffix()?,
-                version: None,
-            },
-        })
+        )
     }
 
     fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
@@ -557,7 +547,7 @@ impl ChunkSink for Precomputed {
             return sharding.assemble(&**self.place.storage(), old, changed, out);
         }
         let address = self.place.storage().address(&old.key);
-        let bytes = match file_compression(&old.key).map_err(|error| error.within(&address))? {
+        let bytes = match names::compression(&old.key).map_err(|error| error.within(&address))? {
             Compression::None => changed.encoded(0)?,
             compression => compression.compress(&changed.encoded(0)?)?.into(),
         };

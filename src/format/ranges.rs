@@ -5,11 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use lru::LruCache;
-use parking_lot::Mutex;
 
 use super::StoredChunks;
 use super::array::changed_meanwhile;
+use crate::budget::Indexes;
 use crate::error::{Error, IoContext, Kind, Result, fail};
 use crate::storage::{ObjectWriter, Part, Storage, Version};
 
@@ -63,10 +62,15 @@ impl Object<'_> {
     ) -> Result<Vec<Result<Option<Bytes>>>> {
         let ranges: Vec<_> = places.iter().flatten().flatten().cloned().collect();
         let mut read = self.read_many(&ranges)?.into_iter();
-        Ok(places
-            .into_iter()
-            .map(|place| place?.and_then(|_| read.next()).transpose())
-            .collect())
+        let mut chunks = Vec::with_capacity(places.len());
+        for place in places {
+            chunks.push(match place {
+                Ok(Some(_)) => read.next().transpose(),
+                Ok(None) => Ok(None),
+                Err(error) => Err(error),
+            });
+        }
+        Ok(chunks)
     }
 
     /// Copies a range of any length in bounded memory.
@@ -75,6 +79,12 @@ impl Object<'_> {
             let piece = self.read(start..range.end.min(start.saturating_add(PIECE_BYTES)))?;
             sink.write_all(&piece).at(self.storage.address(self.key))?;
         }
+        Ok(())
+    }
+
+    /// `Corrupt` if the object is shorter than `len`.
+    pub(crate) fn check_reaches(&self, len: u64) -> Result<()> {
+        self.read(len.saturating_sub(1)..len)?;
         Ok(())
     }
 
@@ -87,11 +97,10 @@ impl Object<'_> {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        let fetched = self.storage.get(self.key, Part::Range(range))?;
-        Ok(fetched
-            .filter(|fetched| fetched.stat.version == *self.version)
-            .ok_or_else(|| self.changed())?
-            .bytes)
+        match self.storage.get(self.key, Part::Range(range))? {
+            Some(fetched) if fetched.stat.version == *self.version => Ok(fetched.bytes),
+            _ => Err(self.changed()),
+        }
     }
 
     /// Takes `range` of the object from `bytes`, which were read at `start`.
@@ -116,104 +125,68 @@ pub(crate) fn fetch_indexed(
     count: usize,
     read: impl Fn(Object) -> Result<Vec<Result<Option<Bytes>>>>,
 ) -> Result<StoredChunks> {
-    if let Some(version) = &guess {
-        match read(Object {
-            storage,
-            key,
-            version,
-        }) {
-            Ok(chunks)
-                if chunks
-                    .iter()
-                    .flatten()
-                    .flatten()
-                    .any(|chunk| !chunk.is_empty()) =>
-            {
-                return Ok(StoredChunks {
-                    version: guess,
-                    chunks,
-                });
-            }
-            Err(error) if !matches!(error.kind(), Kind::Conflict | Kind::Corrupt) => {
-                return Err(error);
-            }
-            _ => {}
-        }
-    }
-    let version = storage.version(key)?;
-    let chunks = match version.as_ref().map(|version| {
+    let read_version = |version: &Version| {
         read(Object {
             storage,
             key,
             version,
         })
-    }) {
-        None => vec![Ok(None); count],
-        Some(Err(error)) if error.kind() == Kind::Corrupt => vec![Err(error); count],
-        Some(chunks) => chunks?,
     };
+    if let Some(version) = guess {
+        match read_version(&version) {
+            Ok(chunks) if chunks.iter().any(holds_bytes) => {
+                let version = Some(version);
+                return Ok(StoredChunks { version, chunks });
+            }
+            Err(error) if !matches!(error.kind(), Kind::Conflict | Kind::Corrupt) => {
+                return Err(error);
+            }
+            // Nothing was read from the object, so the guess is not confirmed.
+            _ => {}
+        }
+    }
+    let Some(version) = storage.version(key)? else {
+        return Ok(StoredChunks::absent(count));
+    };
+    let chunks = match read_version(&version) {
+        Err(error) if error.kind() == Kind::Corrupt => vec![Err(error); count],
+        chunks => chunks?,
+    };
+    let version = Some(version);
     Ok(StoredChunks { version, chunks })
 }
 
-/// Parsed indexes, each with the version that it was read from, bounded in bytes. The newest one
-/// stays even if it alone is over the bound.
-pub(crate) struct IndexCache<K, T> {
-    capacity: usize,
-    state: Mutex<(LruCache<K, Cached<T>>, usize)>,
+fn holds_bytes(chunk: &Result<Option<Bytes>>) -> bool {
+    matches!(chunk, Ok(Some(bytes)) if !bytes.is_empty())
 }
 
-struct Cached<T> {
-    version: Version,
-    index: Arc<T>,
-    bytes: usize,
-}
+/// Parsed indexes, each with the version that it was read from. They count against the budget.
+pub(crate) struct IndexCache<K, T>(Indexes<K, (Version, Arc<T>)>);
 
-impl<K: Hash + Eq, T> IndexCache<K, T> {
-    pub(crate) fn new(capacity_bytes: usize) -> Self {
-        Self {
-            capacity: capacity_bytes,
-            state: Mutex::new((LruCache::unbounded(), 0)),
-        }
+impl<K, T> Default for IndexCache<K, T> {
+    fn default() -> Self {
+        Self(Indexes::default())
     }
+}
 
+impl<K: Hash + Eq + Send + 'static, T: Send + Sync + 'static> IndexCache<K, T> {
     /// The index last seen, which may be out of date: reading through [`Object`] finds that out.
     pub(crate) fn latest(&self, key: &K) -> Option<(Version, Arc<T>)> {
-        self.state
-            .lock()
-            .0
-            .get(key)
-            .map(|cached| (cached.version.clone(), cached.index.clone()))
+        self.0.get(key)
     }
 
     pub(crate) fn get(&self, key: &K, version: &Version) -> Option<Arc<T>> {
-        self.latest(key)
-            .filter(|(seen, _)| seen == version)
-            .map(|(_, index)| index)
+        let (seen, index) = self.latest(key)?;
+        (seen == *version).then_some(index)
     }
 
     pub(crate) fn remove(&self, key: &K) {
-        let (entries, used) = &mut *self.state.lock();
-        *used -= entries.pop(key).map_or(0, |old| old.bytes);
+        self.0.remove(key);
     }
 
     pub(crate) fn insert(&self, key: K, version: Version, index: T, bytes: usize) -> Arc<T> {
-        const ENTRY_BYTES: usize = 256;
-        let (index, bytes) = (Arc::new(index), bytes + ENTRY_BYTES);
-        let (entries, used) = &mut *self.state.lock();
-        *used += bytes;
-        *used -= entries
-            .put(
-                key,
-                Cached {
-                    version,
-                    index: index.clone(),
-                    bytes,
-                },
-            )
-            .map_or(0, |old| old.bytes);
-        while *used > self.capacity && entries.len() > 1 {
-            *used -= entries.pop_lru().map_or(0, |(_, old)| old.bytes);
-        }
+        let index = Arc::new(index);
+        self.0.insert(key, (version, index.clone()), bytes);
         index
     }
 }

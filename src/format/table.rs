@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::create::Creator;
 use super::file::SourceFile;
 use super::source::Member;
 use super::{Node, hdf5, hub, image_file, n5, precomputed, webknossos, wkw, zarr};
@@ -39,6 +40,8 @@ pub(super) struct StoreFormat {
     pub(super) open: fn(&Arc<dyn Storage>, &str) -> Result<Option<Node>>,
     /// For a format whose groups name their children, so that their folders are not listed.
     pub(super) members: Option<ReadMembers>,
+    /// One for each name of `--format` that makes such a store.
+    pub(super) creators: &'static [Creator],
 }
 
 /// The children of the group at a key; `None` if it is no group of this format.

@@ -1,31 +1,35 @@
 //! webKnossos datasets. `datasource-properties.json` names layers and their mags, which show as
 //! `<layer>/<mag>` wherever they are stored and in whichever format. Its lists are x, y, z.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+pub(super) mod create;
+mod geometry;
+pub(super) mod largest_id;
 
-use serde_json::{Value, json};
+use std::sync::Arc;
+
+use serde_json::Value;
 
 use super::amended::{self, Amended};
+use super::description::later_version;
 use super::json::{self, items};
-use super::metadata::{
-    self, corner_scale, entry_name, field, is_within, resolve, split, unless_denied,
-};
+use super::metadata::{self, entry_name, field, is_within, resolve, split, unless_denied};
 use super::source::Member;
 use super::table::{self, STORE_FORMATS, StoreFormat};
-use super::{Array, Description, MetadataEdit, Node, wkw};
+use super::{Array, Description, Node, wkw};
 use crate::error::{Kind, Result, error, fail};
-use crate::index::{Axis, Dtype, Region};
+use crate::index::Region;
 use crate::storage::{self, Storage, join};
+use largest_id::LargestId;
 
 pub(super) const PROPERTIES: &str = "datasource-properties.json";
-const SPATIAL: [&str; 3] = ["x", "y", "z"];
+/// The last `version` of the properties that slicefs knows.
+const LAST_VERSION: u64 = 1;
 
 pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &[PROPERTIES],
     open,
     members: Some(members),
+    creators: &[create::CREATOR],
 };
 
 /// One level of a layer.
@@ -80,8 +84,7 @@ fn mags(layer: &Value) -> Result<Vec<Mag<'_>>> {
             .iter()
             .map(move |entry| (entry, &entry[name]))
     });
-    let parse = |(entry, mag): (_, &Value)| match mag
-        .as_u64()
+    let parse = |(entry, mag): (_, &Value)| match json::whole(mag)
         .map(|factor| [factor; 3])
         .or_else(|| json::integers(mag)?[..].try_into().ok())
     {
@@ -101,6 +104,12 @@ fn mags(layer: &Value) -> Result<Vec<Mag<'_>>> {
     });
     mags.dedup_by_key(|mag| mag.factors);
     Ok(mags)
+}
+
+/// What to call the version of these properties, if slicefs does not know it.
+fn unknown_version(properties: &Value) -> Option<String> {
+    let version = json::whole(&properties["version"]).filter(|version| *version > LAST_VERSION)?;
+    Some(format!("version {version} of {PROPERTIES}"))
 }
 
 fn layer_name(layer: &Value) -> Option<String> {
@@ -200,67 +209,95 @@ fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
             "the path of mag {name} is not followed; mount that place itself"
         )));
     };
-    let inner = match wkw::open(
-        storage,
-        stored,
-        Some(Region::from_ranges(
-            (0..3)
-                .rev()
-                .map(|axis| bounds.start[axis]..bounds.end[axis]),
-        )),
-    )? {
-        Some(array) => array,
-        // This format is the first of the table, and the array is in one of the others.
-        None => match table::open_first(&STORE_FORMATS[1..], storage, stored)? {
-            Some(Node::Array(array)) => array,
-            _ => {
-                let address = storage.address(stored);
-                return Err(in_layer(error!(
-                    Corrupt,
-                    "{address} holds no array; restore it"
-                )));
-            }
-        },
-    };
+    let inner = open_array(storage, stored, &bounds)?.ok_or_else(|| {
+        let address = storage.address(stored);
+        in_layer(error!(Corrupt, "{address} holds no array; restore it"))
+    })?;
 
     let mut description = inner.description().clone();
     if !matches!(description.format, "wkw" | "precomputed") {
-        name_axes(&*inner, layer, mag, &mut description);
+        geometry::name_axes(&*inner, layer, mag, &mut description);
     }
-    calibrate(&properties["scale"], mag, &bounds, &mut description);
-    let inside = keys.iter().flatten().filter(|key| is_within(key, dataset));
-    description.pyramid = metadata::pyramid(inside.cloned().collect(), stored);
+    let shares_array = geometry::select_channels(layer, mag, &mut description).map_err(in_layer)?;
+    geometry::calibrate(&properties["scale"], mag, &bounds, &mut description);
     description.is_labels = layer["category"] == "segmentation";
-    let largest_id = description.is_labels.then(|| LargestId {
-        document,
-        layer: layer_name.to_owned(),
-        seen: 0.into(),
-    });
+    description.tracks_largest_id = description.is_labels;
+    warn_of_unknown(&properties, layer, &mut description);
+
+    // Layers that share an array are told apart by the keys that they are shown at.
+    let (place, levels) = if shares_array {
+        let shown = |mag: &Mag| join(layer_key, &mag.name());
+        (
+            inner.place().shown_at(shown(mag)),
+            mags.iter().map(shown).collect(),
+        )
+    } else {
+        let inside = keys.iter().flatten().filter(|key| is_within(key, dataset));
+        (inner.place().clone(), inside.cloned().collect())
+    };
+    description.pyramid = metadata::pyramid(levels, place.directory());
+
     // Recovery opens a dataset by its own path, from which these properties must be found again.
-    if split(stored).is_none_or(|(parent, _)| parent != layer_key) && description.format == "wkw" {
-        let reason = format!(
+    if metadata::parent(place.directory()) != layer_key && description.format == "wkw" {
+        description.read_only_reason = Some(format!(
             "its path is not in the folder of the layer {layer_name}; move it there to write"
-        );
-        description.read_only_reason = Some(reason);
+        ));
     }
     if description.is_labels
+        && !shares_array
         && let Some(owner) = other_owner(&**storage, stored, dataset, layer_name)
     {
-        let reason = format!(
+        description.read_only_reason = Some(format!(
             "it is linked to {owner}, whose largestSegmentId must be kept; mount that to write"
-        );
-        description.read_only_reason = Some(reason);
+        ));
     }
-    let array: Arc<dyn Array> = Arc::new(Amended {
+    let largest_id = description
+        .is_labels
+        .then(|| LargestId::new(document, layer_name));
+    let mut array: Arc<dyn Array> = Arc::new(Amended {
         inner,
+        place,
         description,
         largest_id,
     });
-    Ok(Some(Node::Array(if is_within(stored, dataset) {
-        array
-    } else {
-        amended::outside(array)
-    })))
+    if !is_within(stored, dataset) {
+        array = amended::outside(array);
+    }
+    Ok(Some(Node::Array(array)))
+}
+
+/// The array of a mag, in whichever format. `bounds` is in x, y, z.
+fn open_array(
+    storage: &Arc<dyn Storage>,
+    key: &str,
+    bounds: &Region,
+) -> Result<Option<Arc<dyn Array>>> {
+    let zyx = (0..3)
+        .rev()
+        .map(|axis| bounds.start[axis]..bounds.end[axis]);
+    if let Some(array) = wkw::open(storage, key, Some(Region::from_ranges(zyx)))? {
+        return Ok(Some(array));
+    }
+    // This format is the first of the table, and the array is in one of the others.
+    match table::open_first(&STORE_FORMATS[1..], storage, key)? {
+        Some(Node::Array(array)) => Ok(Some(array)),
+        _ => Ok(None),
+    }
+}
+
+fn warn_of_unknown(properties: &Value, layer: &Value, description: &mut Description) {
+    if !items(&layer["coordinateTransformations"]).is_empty() {
+        description.warn("the coordinateTransformations of its layer are not applied");
+    }
+    let Some(version) = unknown_version(properties) else {
+        return;
+    };
+    description.note_later_version(&version);
+    if description.tracks_largest_id {
+        let reason = later_version(version);
+        description.read_only_reason =
+            Some(format!("{reason}, so largestSegmentId cannot be kept"));
+    }
 }
 
 /// The other layer that the mag at `stored` belongs to, once symbolic links are followed.
@@ -288,7 +325,7 @@ fn bounds(layer: &Value, mag: &Mag) -> Result<Region> {
     let given: Value = field(layer, "boundingBox")?;
     if items(&given["topLeft"])
         .iter()
-        .any(|at| at.as_i64().is_some_and(i64::is_negative))
+        .any(|at| at.as_f64().is_some_and(|at| at < 0.0))
     {
         fail!(
             Unsupported,
@@ -313,171 +350,4 @@ fn bounds(layer: &Value, mag: &Mag) -> Result<Region> {
             (start + size).div_ceil(factor)
         }
     })))
-}
-
-/// `axisOrder` counts in the order of the array's own metadata. Without it, an array that names no
-/// axes is c, x, y, z in that order.
-fn name_axes(array: &dyn Array, layer: &Value, mag: &Mag, description: &mut Description) {
-    let rank = description.axes.len();
-    let mut names: Vec<String> = (0..rank).map(|number| format!("d{number}")).collect();
-    if let Some(order) = mag.entry["axisOrder"].as_object() {
-        let additional = items(&layer["additionalAxes"])
-            .iter()
-            .filter_map(|axis| Some((axis["name"].as_str()?, &axis["index"])));
-        for (name, index) in
-            additional.chain(order.iter().map(|(name, index)| (name.as_str(), index)))
-        {
-            if let Some(slot) = index
-                .as_u64()
-                .and_then(|index| names.get_mut(index as usize))
-            {
-                *slot = super::axes::safe_name(name).unwrap_or_else(|| slot.clone());
-            }
-        }
-    } else if names_its_axes(array) || rank < 2 {
-        return;
-    } else {
-        let usual = &["c", "x", "y", "z"][usize::from(rank < 4)..(rank + 1).min(4)];
-        names.splice(rank - usual.len().., usual.iter().map(ToString::to_string));
-    }
-    if description.format == "n5" {
-        names.reverse();
-    }
-    if names.iter().collect::<HashSet<_>>().len() == rank {
-        description
-            .axes
-            .iter_mut()
-            .zip(names)
-            .for_each(|(axis, name)| axis.name = name);
-    }
-}
-
-fn names_its_axes(array: &dyn Array) -> bool {
-    let Description { axes, format, .. } = array.description();
-    let (file, list) = match *format {
-        "zarr3" => ("zarr.json", "dimension_names"),
-        "zarr2" => (".zattrs", "_ARRAY_DIMENSIONS"),
-        _ => ("attributes.json", "axes"),
-    };
-    let is_listed = || {
-        json::read(&**array.storage(), &join(array.directory(), file))
-            .is_ok_and(|it| it.is_some_and(|it| it[list].is_array()))
-    };
-    *axes != Axis::defaults(axes.len()) || is_listed()
-}
-
-fn calibrate(scale: &Value, mag: &Mag, bounds: &Region, description: &mut Description) {
-    let steps = description.voxel_size(scale.get("factor").unwrap_or(scale), "scale", 3..=3);
-    let mut data = Region::whole(description.shape());
-    for (number, axis) in description.axes.iter_mut().enumerate() {
-        let Some(spatial) = SPATIAL.iter().position(|name| *name == axis.name) else {
-            continue;
-        };
-        if let Some(steps) = &steps {
-            let unit = scale["unit"].as_str().unwrap_or("nanometer");
-            axis.scale = corner_scale(
-                steps[spatial] * mag.factors[spatial] as f64,
-                axis.voxel_offset,
-                unit,
-            );
-        }
-        let len = data.end[number];
-        let position = |at: u64| {
-            (at as i64)
-                .saturating_sub(axis.voxel_offset)
-                .clamp(0, len as i64) as u64
-        };
-        (data.start[number], data.end[number]) = (
-            position(bounds.start[spatial]),
-            position(bounds.end[spatial]),
-        );
-    }
-    description.data_region =
-        (data != Region::whole(description.shape()) && data.count() > 0).then_some(data);
-}
-
-/// Keeps a layer's `largestSegmentId` at least as large as every id written. webKnossos hands out
-/// new ids above it, so one that is too small merges objects.
-pub(super) struct LargestId {
-    document: String,
-    layer: String,
-    seen: AtomicU64,
-}
-
-impl LargestId {
-    pub(super) fn observe(&self, dtype: Dtype, voxels: &[u8]) {
-        fn largest<const N: usize, T: Ord + TryInto<u64>>(
-            voxels: &[u8],
-            parse: impl Fn([u8; N]) -> T,
-        ) -> u64 {
-            voxels
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(parse)
-                .max()
-                .and_then(|id| id.try_into().ok())
-                .unwrap_or(0)
-        }
-        let id = match dtype {
-            Dtype::U8 => largest(voxels, u8::from_le_bytes),
-            Dtype::U16 => largest(voxels, u16::from_le_bytes),
-            Dtype::U32 => largest(voxels, u32::from_le_bytes),
-            Dtype::U64 => largest(voxels, u64::from_le_bytes),
-            Dtype::I8 => largest(voxels, i8::from_le_bytes),
-            Dtype::I16 => largest(voxels, i16::from_le_bytes),
-            Dtype::I32 => largest(voxels, i32::from_le_bytes),
-            Dtype::I64 => largest(voxels, i64::from_le_bytes),
-            _ => 0,
-        };
-        self.seen.fetch_max(id, Relaxed);
-    }
-
-    pub(super) fn edit(&self, storage: &dyn Storage) -> Result<Option<MetadataEdit>> {
-        let seen = self.seen.load(Relaxed);
-        let Some((mut properties, state)) = json::read_with_state(storage, &self.document)? else {
-            fail!(
-                Io,
-                "{}: it is gone, so largestSegmentId cannot be kept; restore it",
-                storage.address(&self.document)
-            );
-        };
-        let Some(number) = layer_number(&properties, &self.layer) else {
-            return Ok(None);
-        };
-        if !raise_id(&mut properties["dataLayers"][number], seen) {
-            return Ok(None);
-        }
-        let bytes = format!("{properties:#}\n").into_bytes();
-        Ok(Some(MetadataEdit {
-            key: self.document.clone(),
-            expected: Some(state.version().clone()),
-            bytes,
-        }))
-    }
-}
-
-/// Makes the `largestSegmentId` of `layer` at least `id`, and says whether that changed it. Null says
-/// that nobody knows, which a write does not change.
-pub(super) fn raise_id(layer: &mut Value, id: u64) -> bool {
-    const EXACT_IN_JAVASCRIPT: u64 = (1 << 53) - 1;
-    let Some(stated) = layer.get_mut("largestSegmentId") else {
-        return false;
-    };
-    let as_text = || stated.get("value").unwrap_or(stated).as_str()?.parse().ok();
-    let as_number = stated.as_number().and_then(|known| {
-        known
-            .as_i128()
-            .or(known.as_f64().map(|known| known as i128))
-    });
-    let known = as_number.or_else(as_text);
-    let is_low = known.is_some_and(|known| known < id.into());
-    if is_low {
-        *stated = match id {
-            0..=EXACT_IN_JAVASCRIPT => id.into(),
-            _ => json!({"customJsonEncoding": "bigint", "value": id.to_string()}),
-        };
-    }
-    is_low
 }

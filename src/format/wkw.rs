@@ -3,7 +3,7 @@
 
 mod cube;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,20 +16,18 @@ use super::{
     Array, ChangedChunks, ChunkSink, Description, Located, MetadataEdit, Node, Place, StoredChunks,
     listing,
 };
-use crate::error::{Kind, Result};
-use crate::index::{Grid, Position, Region};
+use crate::error::{Kind, Result, fail};
+use crate::index::{Dtype, Grid, Position, Region};
 use crate::storage::{ObjectWriter, Part, Storage, Version, join};
-use cube::{Cube, Header};
+use cube::{BlockType, Cube, Header};
 
 pub(super) const HEADER: &str = "header.wkw";
-
-/// The jump tables of 128 cubes of the usual size.
-const TABLE_CACHE_BYTES: usize = 33 << 20;
 
 pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &[HEADER],
     open: |storage, key| Ok(open(storage, key, None)?.map(Node::Array)),
     members: None,
+    creators: &[],
 };
 
 struct Wkw {
@@ -53,15 +51,18 @@ pub(super) fn open(
     let header =
         Header::parse(&fetched.bytes).map_err(|error| error.within(storage.address(&template)))?;
     let (block, blocks) = (1 << header.block_bits, 1 << header.cube_bits);
-    let bounds = bounds.map_or_else(|| hull(&**storage, key, block * blocks), Ok)?;
+    let bounds = match bounds {
+        Some(bounds) => bounds,
+        None => hull(&**storage, key, block * blocks)?,
+    };
 
     let channels = header.channels as u64;
     let with_channels = |len: u64, spatial: &[u64]| {
-        (channels > 1)
-            .then_some(len)
-            .into_iter()
-            .chain(spatial.iter().copied())
-            .collect()
+        let mut list = Position::from(spatial);
+        if channels > 1 {
+            list.insert(0, len);
+        }
+        list
     };
     let grid = Grid {
         shape: with_channels(channels, &bounds.shape()),
@@ -80,7 +81,7 @@ pub(super) fn open(
         axis.voxel_offset = *offset as i64;
     }
     let place = Place::of_folder(storage, key, DocumentState::of(&fetched));
-    let cubes = IndexCache::new(TABLE_CACHE_BYTES);
+    let cubes = IndexCache::default();
     Ok(Some(Arc::new(Wkw {
         place,
         description,
@@ -89,6 +90,37 @@ pub(super) fn open(
     })))
 }
 
+/// The `header.wkw` of a new dataset. The sides of a block and a cube are powers of two, in voxels.
+pub(super) fn new_header(
+    [block, cube]: [u64; 2],
+    is_compressed: bool,
+    dtype: Dtype,
+    channels: u64,
+) -> Result<Vec<u8>> {
+    if channels * dtype.size() as u64 > u8::MAX.into() {
+        fail!(
+            Unsupported,
+            "WKW holds at most 255 bytes of channels in a voxel; choose another --format"
+        );
+    }
+    let header = Header {
+        block_bits: block.ilog2(),
+        cube_bits: (cube / block).ilog2(),
+        block_type: if is_compressed {
+            BlockType::Lz4
+        } else {
+            BlockType::Raw
+        },
+        dtype,
+        channels: channels as usize,
+    };
+    // It has no blocks, so their offset is 0.
+    let mut bytes = header.bytes();
+    bytes[8..].fill(0);
+    Ok(bytes)
+}
+
+/// The smallest box that holds all cube files, whose side is `side`.
 fn hull(storage: &dyn Storage, key: &str, side: u64) -> Result<Region> {
     let numbered = |directory: &str, prefix: char, suffix: &str| -> Result<Vec<(u64, String)>> {
         let parse = |name: &str| {
@@ -133,6 +165,18 @@ impl Wkw {
         Ok(self
             .cubes
             .insert(index.into(), object.version.clone(), cube, bytes))
+    }
+
+    /// The cube that holds `chunk`, if all its blocks but the `changed` ones can be copied.
+    fn intact_cube(
+        &self,
+        chunk: &[u64],
+        file: Object,
+        changed: &BTreeMap<u64, usize>,
+    ) -> Result<Arc<Cube>> {
+        let cube = self.cube(&self.object_of(chunk), file)?;
+        cube.check_kept(file, changed)?;
+        Ok(cube)
     }
 
     /// Whether `changed` holds every block of its cube that lies in the box.
@@ -271,8 +315,7 @@ impl ChunkSink for Wkw {
                 key: &old.key,
                 version,
             };
-            let cube = self.cube(&self.object_of(&indexes[0]), file);
-            match cube.and_then(|cube| cube.check_kept(file, &numbers).map(|()| cube)) {
+            match self.intact_cube(&indexes[0], file, &numbers) {
                 Ok(cube) => kept = Some((file, cube)),
                 Err(error) if error.kind() == Kind::Corrupt && self.covers_cube(indexes) => {}
                 Err(error) => return Err(error),

@@ -2,8 +2,13 @@
 
 mod attributes;
 mod chain;
+mod checksum;
+mod compressor;
+pub(super) mod create;
+mod fill;
 mod filter;
 mod group;
+mod keys;
 mod metadata;
 mod shard;
 
@@ -12,7 +17,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde_json::Value;
-use zarrs::array::ChunkKeyEncoding;
 
 use super::array::write_single;
 use super::table::StoreFormat;
@@ -25,6 +29,7 @@ use crate::index::Position;
 use crate::storage::{ObjectWriter, Storage, Version, join};
 use chain::Chain;
 pub(super) use group::member_paths;
+use keys::ChunkKeys;
 use metadata::Metadata;
 use shard::Shards;
 
@@ -32,12 +37,13 @@ pub(super) const FORMAT: StoreFormat = StoreFormat {
     markers: &["zarr.json", ".zarray", ".zgroup"],
     open,
     members: None,
+    creators: &[create::VERSION_3, create::VERSION_2],
 };
 
 struct ZarrArray {
     place: Place,
     description: Description,
-    keys: ChunkKeyEncoding,
+    keys: ChunkKeys,
     /// Codes one chunk: an inner one, where there are `shards`.
     chain: Chain,
     shards: Option<Shards>,
@@ -61,6 +67,9 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
         };
     let mut array = ZarrArray::new(Place::of_folder(storage, key, state), &document)
         .map_err(|error| error.within(storage.address(&join(key, name))))?;
+    array
+        .keys
+        .look_for_folders(&array.place, &mut array.description);
     attributes::apply(
         &**storage,
         key,
@@ -78,10 +87,11 @@ impl ZarrArray {
             keys,
             codecs,
         } = Metadata::parse(document)?;
-        let shards = Shards::split(&codecs, &mut description)?;
+        let (shards, codecs) = match Shards::split(&codecs, &mut description)? {
+            Some((shards, inner)) => (Some(shards), inner),
+            None => (None, codecs),
+        };
         description.check_limits()?;
-        let (shards, codecs) =
-            shards.map_or((None, codecs), |(shards, inner)| (Some(shards), inner));
         let chain = Chain::new(
             &codecs,
             &description.grid.cell,
@@ -104,7 +114,7 @@ impl ZarrArray {
     }
 
     fn object_key(&self, object: &[u64]) -> String {
-        join(self.place.directory(), self.keys.encode(object).as_str())
+        join(self.place.directory(), &self.keys.key(object))
     }
 }
 
@@ -126,16 +136,23 @@ impl Array for ZarrArray {
     }
 
     fn version(&self, object: &[u64]) -> Result<Option<Version>> {
-        self.place.storage().version(&self.object_key(object))
+        let (storage, directory) = (self.place.storage(), self.place.directory());
+        self.keys
+            .find(object, |name| storage.version(&join(directory, name)))
     }
 
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
-        let storage = &**self.place.storage();
-        let (key, at_most) = (self.object_key(object), self.chain.stored_limit());
-        match &self.shards {
-            Some(shards) => shards.fetch(storage, &key, chunks, at_most),
-            None => StoredChunks::single(storage, &key, at_most),
+        let storage = self.place.storage().as_ref();
+        let at_most = self.chain.stored_limit();
+        if let Some(shards) = &self.shards {
+            return shards.fetch(storage, &self.object_key(object), chunks, at_most);
         }
+        let found = self.keys.find(object, |name| {
+            let key = join(self.place.directory(), name);
+            let stored = StoredChunks::single(storage, &key, at_most)?;
+            Ok(stored.version.is_some().then_some(stored))
+        })?;
+        Ok(found.unwrap_or_else(|| StoredChunks::absent(1)))
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
@@ -158,7 +175,12 @@ impl Array for ZarrArray {
 
 impl ChunkSink for ZarrArray {
     fn locate_in(&self, storage: &dyn Storage, object: &[u64]) -> Result<Located> {
-        Located::at(storage, self.object_key(object))
+        let directory = self.place.directory();
+        let look = |name: &str| storage.version(&join(directory, name));
+        let version = self.keys.find(object, look)?;
+        self.keys.settle(storage, directory)?;
+        let key = self.object_key(object);
+        Ok(Located { key, version })
     }
 
     fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
@@ -266,7 +288,9 @@ mod tests {
             let mut data = SEEDS[seed].as_bytes().to_vec();
             prop_assert!(super::Metadata::parse(&super::json::parse(&data).unwrap()).is_ok());
             for (nth, digit) in digits {
-                data.iter_mut().filter(|byte| byte.is_ascii_digit()).skip(nth).take(1).for_each(|byte| *byte = digit);
+                if let Some(byte) = data.iter_mut().filter(|byte| byte.is_ascii_digit()).nth(nth) {
+                    *byte = digit;
+                }
             }
             super::fuzz(&[data, vec![0], chunk].concat());
         }

@@ -4,9 +4,9 @@ use super::design::{Design, Length, describe, warn_of_calibration};
 use super::destination::Destination;
 use super::images::find_image;
 use super::pending::{preview, publish};
-use crate::error::{Result, fail};
-use crate::format::Source;
+use crate::error::{Result, error, fail};
 use crate::format::create::{Documents, Format, NewImage, describe_class_group};
+use crate::format::{Source, record_creation};
 use crate::index::{Axis, Dtype, Unit, spatial_axes};
 use crate::storage::join;
 
@@ -37,14 +37,14 @@ pub(crate) fn create(options: &Create) -> Result<String> {
     )?;
     let has_classes = !options.classes.is_empty();
     let format = if has_classes {
-        options.design.format.unwrap_or(Format::Zarr2)
+        options.design.format.unwrap_or(Format::OF_CLASSES)
     } else {
         dest.new_format
     };
     let mut image = design_image(options, format)?;
-    dest.layer
-        .iter()
-        .try_for_each(|layer| layer.adapt(&mut image, &options.design))?;
+    if let Some(layer) = &dest.layer {
+        layer.adapt(&mut image, &options.design)?;
+    }
     let root = dest.root.clone();
     let roots = if has_classes {
         options
@@ -56,36 +56,11 @@ pub(crate) fn create(options: &Create) -> Result<String> {
         vec![root.clone()]
     };
 
-    if dest.is_free() {
-    } else if options.overwrite {
-        dest.clear(&image)?;
-    } else if !options.append || dest.is_unfinished() {
-        return Err(dest.occupied());
-    } else if dest.layer.is_some() {
-        fail!(
-            Exists,
-            "{}: it exists already; choose another name",
-            dest.address()
-        );
-    } else if dest.format != Some(image.format) || !(has_classes || image.format == Format::Wkw) {
-        fail!(
-            Exists,
-            "{}: `create --append` adds --classes to Zarr 2, or a --layer in the store's own format; give one, or choose another DEST",
-            dest.address()
-        );
-    } else {
-        for key in if has_classes {
-            roots.clone()
+    if !dest.is_free() {
+        if options.overwrite {
+            dest.clear(&image)?;
         } else {
-            vec![join(&root, &image.layer)]
-        } {
-            if !dest.storage.list(&key)?.is_empty() {
-                fail!(
-                    Exists,
-                    "{}: it exists already; choose another name",
-                    dest.storage.address(&key)
-                );
-            }
+            check_room_to_append(options, &dest, &image)?;
         }
     }
     let change = |documents: &mut Documents| {
@@ -100,6 +75,11 @@ pub(crate) fn create(options: &Create) -> Result<String> {
     };
     let level = preview(&dest.storage, &change)?;
     publish(&*dest.storage, &change)?;
+    // Publishing gave only the first class its creation id.
+    for root in &roots[1..] {
+        let key = image.describe(&mut Documents::new(&*dest.storage), root)?;
+        record_creation(&*dest.storage, &key)?;
+    }
     dest.finish(None)?;
     if !(options.append && dest.format.is_some()) {
         warn_of_calibration(&image);
@@ -116,9 +96,40 @@ pub(crate) fn create(options: &Create) -> Result<String> {
     ))
 }
 
+/// Fails unless the classes or the layer can be added to the store at `dest`.
+fn check_room_to_append(options: &Create, dest: &Destination, image: &NewImage) -> Result<()> {
+    let taken = |address| error!(Exists, "{address}: it exists already; choose another name");
+    if !options.append || dest.is_unfinished() {
+        return Err(dest.occupied());
+    }
+    if dest.layer.is_some() {
+        return Err(taken(dest.address()));
+    }
+    if dest.format != Some(image.format) || !(image.is_class || image.format.lists_layers()) {
+        fail!(
+            Exists,
+            "{}: `create --append` adds --classes to Zarr 2, or a --layer in the store's own \
+             format; give one, or choose another DEST",
+            dest.address()
+        );
+    }
+    let names = if image.is_class {
+        &options.classes[..]
+    } else {
+        std::slice::from_ref(&image.layer)
+    };
+    for name in names {
+        let key = join(&dest.root, name);
+        if !dest.storage.list(&key)?.is_empty() {
+            return Err(taken(dest.storage.address(&key)));
+        }
+    }
+    Ok(())
+}
+
 fn design_image(options: &Create, format: Format) -> Result<NewImage> {
     let has_classes = !options.classes.is_empty();
-    if has_classes && format != Format::Zarr2 {
+    if has_classes && format != Format::OF_CLASSES {
         fail!(
             Usage,
             "--classes writes Zarr 2, which is what cellmap-data reads; leave --format out"
@@ -129,9 +140,13 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
         Axis::defaults(shape.len().max(options.bounds.len())),
         Dtype::U8,
     );
+    let mut channels = Vec::new();
     if let Some(like) = &options.like {
         let array = find_image(&Source::open(like)?)?;
         let description = array.description();
+        if !options.design.labels {
+            channels.clone_from(&description.channels);
+        }
         (shape, axes, dtype) = (
             description.shape().to_vec(),
             description.axes.clone(),
@@ -205,6 +220,7 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
     let axes: Vec<_> = axes.into_iter().zip(shape).collect();
     Ok(NewImage {
         is_class: has_classes,
+        channels,
         ..options.design.image(format, &axes, dtype, &|_| 1)?
     })
 }
@@ -222,11 +238,7 @@ fn place_on_grid(axis: &mut Axis, format: Format) -> Result<()> {
             );
         }
     }
-    let lowest = if format == Format::Wkw {
-        0
-    } else {
-        i32::MIN.into()
-    };
+    let lowest = format.lowest_voxel.unwrap_or(i64::MIN);
     if !(lowest..=i32::MAX.into()).contains(&axis.voxel_offset) {
         fail!(
             Unsupported,

@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::numbers::convert;
-use crate::error::{Result, fail};
+use crate::error::{Result, error, fail};
 use crate::format::Description;
-use crate::format::create::{Codec, Format, NewImage};
+use crate::format::create::{Codec, Format, Grouping, NewImage};
 use crate::index::{
     Axis, Dtype, Grid, Position, Scale, Unit, choose_chunk, choose_shard, spatial_axes,
 };
@@ -46,6 +46,7 @@ pub(crate) struct Design {
     pub(crate) fill: Option<String>,
     pub(crate) labels: bool,
     pub(crate) layer: Option<String>,
+    pub(crate) ome_version: Option<String>,
 }
 
 /// Where an axis goes in a new image. OME-Zarr wants time, then channels, then space.
@@ -65,6 +66,28 @@ impl Design {
         self.layer.as_deref().unwrap_or("color")
     }
 
+    /// The format of a new store, if none is given.
+    pub(super) fn default_format(&self) -> Format {
+        let chosen = self.ome_version.as_deref().unwrap_or_default();
+        let fitting = Format::all().find(|format| format.ome_versions.contains(&chosen));
+        fitting.unwrap_or(Format::DEFAULT)
+    }
+
+    fn ome_version(&self, format: Format) -> Result<Option<&'static str>> {
+        let Some(chosen) = &self.ome_version else {
+            return Ok(None);
+        };
+        match format.ome_versions.iter().find(|known| *known == chosen) {
+            Some(version) => Ok(Some(version)),
+            None => fail!(
+                Usage,
+                "--ome-version {chosen} needs --format {}, not {}",
+                self.default_format().name(),
+                format.name()
+            ),
+        }
+    }
+
     pub(super) fn gives_chunks(&self) -> bool {
         !(self.chunks.is_empty() && self.shards.is_empty())
     }
@@ -77,18 +100,22 @@ impl Design {
             .map(|length| (length.value, length.unit.map(Unit::symbol)))
             .collect();
         let (format, dtype) = (self.format.map(Format::name), self.dtype.map(Dtype::name));
-        json!([
-            format,
-            dtype,
-            voxel,
-            self.chunks,
-            self.shards,
-            self.cube_size,
-            self.codec,
-            self.fill,
-            self.labels,
-            self.layer
-        ])
+        let mut summary = vec![
+            json!(format),
+            json!(dtype),
+            json!(voxel),
+            json!(self.chunks),
+            json!(self.shards),
+            json!(self.cube_size),
+            json!(self.codec),
+            json!(self.fill),
+            json!(self.labels),
+            json!(self.layer),
+        ];
+        if let Some(version) = &self.ome_version {
+            summary.push(json!(version));
+        }
+        summary.into()
     }
 
     /// Gives the spatial axes the size of `--voxel-size`, in one unit.
@@ -163,18 +190,24 @@ impl Design {
                 i32::MAX
             );
         }
-        if !format.holds(dtype) {
+        if format.lacks.contains(&dtype) {
             fail!(
                 Unsupported,
                 "{name} cannot hold {dtype}; choose another --dtype or --format"
             );
         }
         for (flag, given, needed) in [
-            ("--shards", !self.shards.is_empty(), Format::Zarr3),
-            ("--cube-size", self.cube_size.is_some(), Format::Wkw),
+            ("--shards", !self.shards.is_empty(), Grouping::Shards),
+            ("--cube-size", self.cube_size.is_some(), Grouping::Cubes),
         ] {
-            if given && format != needed {
-                fail!(Usage, "{flag} needs --format {}, not {name}", needed.name());
+            if given && format.grouping != needed {
+                let fitting = Format::all().filter(|other| other.grouping == needed);
+                let fitting: Vec<_> = fitting.map(Format::name).collect();
+                fail!(
+                    Usage,
+                    "{flag} needs --format {}, not {name}",
+                    fitting.join(" or ")
+                );
             }
         }
         let mut image = NewImage {
@@ -187,6 +220,8 @@ impl Design {
             is_labels: self.labels,
             layer: self.layer().to_owned(),
             is_class: false,
+            channels: Vec::new(),
+            ome_version: self.ome_version(format)?,
             shape,
             axes,
             dtype,
@@ -232,30 +267,28 @@ impl Design {
                 );
             }
             let mut lengths = Position::from(others);
-            spatial
-                .iter()
-                .rev()
-                .zip(given.iter().rev().cycle())
-                .for_each(|(&axis, &len)| lengths[axis] = len);
+            for (&axis, &len) in spatial.iter().rev().zip(given.iter().rev().cycle()) {
+                lengths[axis] = len;
+            }
             Ok(lengths)
         };
         let mut axes = image.axes.clone();
         for (axis, &factor) in axes.iter_mut().zip(&image.mag) {
-            axis.scale
-                .iter_mut()
-                .for_each(|scale| scale.step *= factor as f64);
+            if let Some(scale) = &mut axis.scale {
+                scale.step *= factor as f64;
+            }
         }
         let chosen = choose_chunk(&shape, &axes, size);
-        let mut chunk = match (&self.chunks[..], format) {
-            ([], Format::Wkw) => per_axis("", &[32], &chosen)?,
+        let mut chunk = match (&self.chunks[..], format.grouping) {
+            ([], Grouping::Cubes) => per_axis("", &[32], &chosen)?,
             ([], _) => chosen,
             (given, _) => per_axis("--chunks", given, &chosen)?,
         };
         if format.is_volumetric() && rank == 4 {
             chunk[0] = shape[0];
         }
-        image.shard = match format {
-            Format::Wkw => {
+        image.shard = match format.grouping {
+            Grouping::Cubes => {
                 let block = chunk[rank - 1];
                 let reach = |&axis: &usize| {
                     shape[axis]
@@ -283,7 +316,7 @@ impl Design {
                 }
                 Some(per_axis("", &[cube], &chunk)?)
             }
-            Format::Zarr3 if !self.shards.is_empty() => {
+            Grouping::Shards if !self.shards.is_empty() => {
                 let shard = per_axis("--shards", &self.shards, &chunk)?;
                 for (chunk, shard) in chunk.iter_mut().zip(&shard) {
                     if self.chunks.is_empty() {
@@ -300,7 +333,7 @@ impl Design {
                 }
                 Some(shard)
             }
-            Format::Zarr3 if self.chunks.is_empty() => choose_shard(&shape, &axes, &chunk, size),
+            Grouping::Shards if self.chunks.is_empty() => choose_shard(&shape, &axes, &chunk, size),
             _ => None,
         };
         image.chunk = chunk;
@@ -308,23 +341,24 @@ impl Design {
     }
 
     fn codec(&self, format: Format, dtype: Dtype) -> Result<Codec> {
-        let packs_ids = format == Format::Precomputed && matches!(dtype, Dtype::U32 | Dtype::U64);
+        let packs_ids = format.codecs.contains(&"compressed_segmentation")
+            && matches!(dtype, Dtype::U32 | Dtype::U64);
         let usual = if packs_ids && self.labels {
             "compressed_segmentation"
         } else {
-            format.codecs()[0]
+            format.codecs[0]
         };
         let text = self.codec.as_deref().unwrap_or(usual).to_lowercase();
         let (name, level) = text
             .split_once(':')
             .map_or((&*text, None), |(name, level)| (name, Some(level)));
         let name = if name == "raw" { "none" } else { name };
-        let Some(&name) = format.codecs().iter().find(|known| **known == name) else {
+        let Some(&name) = format.codecs.iter().find(|known| **known == name) else {
             fail!(
                 Usage,
                 "{} has no --codec {name}; choose one of {}",
                 format.name(),
-                format.codecs().join(", ")
+                format.codecs.join(", ")
             );
         };
         if (name == "compressed_segmentation" && !packs_ids)
@@ -369,7 +403,7 @@ impl Design {
                 "--fill {text} is not a number; give one such as 0, -1 or nan"
             ),
         };
-        if bytes != [0; 8] && !matches!(format, Format::Zarr3 | Format::Zarr2) {
+        if bytes != [0; 8] && !format.has_fill_value {
             fail!(
                 Usage,
                 "{} has no fill value but 0; leave --fill out, or choose Zarr",
@@ -382,7 +416,7 @@ impl Design {
             real => real,
         };
         convert(from, &bytes, real, &mut vec![0; real.size()])
-            .map_err(|error| error.within("--fill").with_kind(crate::error::Kind::Usage))?;
+            .map_err(|error| error!(Usage, "--fill: {error}"))?;
         let value = if dtype == Dtype::Bool {
             json!(bytes != [0; 8])
         } else {
@@ -403,8 +437,11 @@ pub(super) fn warn_of_calibration(image: &NewImage) {
             .into_iter()
             .map(|axis| image.axes[axis].scale.as_ref())
     };
-    if image.format == Format::Hub && spatial().any(|scale| scale.is_some()) {
-        log::warn!("hub stores no voxel size; choose another --format to keep it");
+    if !image.format.has_voxel_size && spatial().any(|scale| scale.is_some()) {
+        log::warn!(
+            "{} stores no voxel size; choose another --format to keep it",
+            image.format.name()
+        );
     } else if image.format.is_volumetric() && spatial().any(|scale| scale.is_none()) {
         log::warn!(
             "{} needs a voxel size, so an unknown one is stated as 1 nm; --voxel-size sets it",

@@ -59,19 +59,14 @@ impl Destination {
         let (storage, root) = storage::open(text)?;
         let named = Self::at(storage, root)?;
         // Forgetting --format must not cost a webKnossos dataset its other layers.
-        let has_others =
-            named.format == Some(Format::Wkw) && named.has_layer_besides(design.layer())?;
+        let has_others = named.lists_layers() && named.has_layer_besides(design.layer())?;
         let kept = named
             .format
             .filter(|_| append || has_others || design.layer.is_some());
-        let new_format = design.format.or(kept).unwrap_or(Format::Zarr3);
-        let ending = named
-            .root
-            .rsplit_once('.')
-            .map(|(_, ending)| ending.to_ascii_lowercase());
-        if let Some(ending @ ("n5" | "wkw")) = ending
-            .as_deref()
-            .filter(|_| design.format.or(kept).is_none())
+        let new_format = design.format.or(kept).unwrap_or(design.default_format());
+        if design.format.or(kept).is_none()
+            && let Some((_, ending)) = named.root.to_ascii_lowercase().rsplit_once('.')
+            && Format::all().any(|format| format.ending == Some(ending))
         {
             log::warn!(
                 "{}: its name does not choose the format; give --format {ending} for that",
@@ -81,7 +76,7 @@ impl Destination {
         let Some(name) = design
             .layer
             .as_deref()
-            .filter(|_| new_format != Format::Wkw)
+            .filter(|_| !new_format.lists_layers())
         else {
             return Ok(Self {
                 new_format,
@@ -157,7 +152,7 @@ impl Destination {
             storage,
             root,
             format,
-            new_format: Format::Zarr3,
+            new_format: Format::DEFAULT,
             layer: None,
             record,
             record_version,
@@ -182,9 +177,9 @@ impl Destination {
         let address = self.address();
         if let Some(record) = self.record.as_ref().filter(|_| self.is_unfinished()) {
             // After a failed append, --overwrite would take the finished sections too.
-            let remedy = match (record.grows_from, self.format) {
+            let remedy = match (record.grows_from, self.lists_layers()) {
                 (Some(_), _) => "--append without --start-z and --part to replace its sections",
-                (None, Some(Format::Wkw)) => "--overwrite with its --layer",
+                (None, true) => "--overwrite with its --layer",
                 _ => "--overwrite",
             };
             error!(
@@ -197,6 +192,11 @@ impl Destination {
                 "{address}: it already holds data; give --append to add to it, or --overwrite to replace it"
             )
         }
+    }
+
+    /// Whether it is a webKnossos dataset.
+    pub(super) fn lists_layers(&self) -> bool {
+        self.format.is_some_and(Format::lists_layers)
     }
 
     pub(super) fn layers(&self) -> Result<Vec<String>> {
@@ -220,7 +220,7 @@ impl Destination {
                 self.address()
             );
         }
-        let has_others = image.format == Format::Wkw && self.has_layer_besides(&image.layer)?;
+        let has_others = image.format.lists_layers() && self.has_layer_besides(&image.layer)?;
         // Nothing is deleted for an image that cannot be made.
         let trial = if has_others {
             self.root.clone()
@@ -236,19 +236,16 @@ impl Destination {
         // Metadata goes first.
         let mut entries = self.storage.list(&self.root)?;
         entries.sort_by_key(|entry| entry.is_directory);
-        let own = self
-            .storage
-            .list(&join(&self.root, ".slicefs"))?
-            .into_iter()
-            .map(|entry| join(".slicefs", &entry.name));
-        let names = entries
-            .into_iter()
-            .map(|entry| entry.name)
-            .chain(own)
-            .filter(|name| name != ".slicefs" && name != RECORDS);
-        names
-            .into_iter()
-            .try_for_each(|name| self.storage.delete_tree(&join(&self.root, &name)))
+        let mut names: Vec<_> = entries.into_iter().map(|entry| entry.name).collect();
+        for entry in self.storage.list(&join(&self.root, ".slicefs"))? {
+            names.push(join(".slicefs", &entry.name));
+        }
+        for name in names {
+            if name != ".slicefs" && name != RECORDS {
+                self.storage.delete_tree(&join(&self.root, &name))?;
+            }
+        }
+        Ok(())
     }
 
     /// Stores `record`, unless another part has just stored the same.
@@ -322,18 +319,14 @@ impl Destination {
             &join(&self.root, IMPORT_RECORD),
             format!("{record:#}\n").as_bytes(),
         )?;
-        let is_alone =
-            || Ok::<_, Error>(self.storage.list(&join(&self.root, ".slicefs"))?.len() == 1);
-        self.storage.delete_tree(&join(
-            &self.root,
-            if stamp.is_some() {
-                DONE
-            } else if is_alone()? {
-                ".slicefs"
-            } else {
-                RECORDS
-            },
-        ))
+        let needless = if stamp.is_some() {
+            DONE
+        } else if self.storage.list(&join(&self.root, ".slicefs"))?.len() == 1 {
+            ".slicefs"
+        } else {
+            RECORDS
+        };
+        self.storage.delete_tree(&join(&self.root, needless))
     }
 }
 

@@ -14,7 +14,7 @@ use super::pending::{delete_renamed, preview, publish};
 use super::reduce::{Method, Reduction};
 use super::work::{Resources, Share};
 use crate::error::{Result, fail};
-use crate::format::create::{Documents, Multiscale, coarser_shape};
+use crate::format::create::{Documents, Format, Multiscale, coarser_shape};
 use crate::format::{Array, Description, Source};
 use crate::index::{Axis, Position, choose_halving, spatial_axes};
 use crate::storage::{Part, join};
@@ -418,6 +418,7 @@ fn factors_between(fine: &Description, coarse: &Description) -> Result<Position>
         fail!(Corrupt, "it has other axes than the level below; remove it");
     }
     let spatial = spatial_axes(&fine.axes);
+    let can_state_size = Format::from_name(coarse.format).is_none_or(|it| it.has_voxel_size);
     let factor = |axis: usize| {
         let step = |axes: &[Axis]| axes[axis].scale.as_ref().map(|scale| scale.step);
         let (long, short) = (fine.shape()[axis], coarse.shape()[axis]);
@@ -438,7 +439,7 @@ fn factors_between(fine: &Description, coarse: &Description) -> Result<Position>
             },
             None if short >= long || !spatial.contains(&axis) => Ok(1),
             // If neither fits, sections were appended below, and uncalibrated levels halve.
-            None if fine.axes[axis].name == "z" && coarse.format == "hub" => Ok(2),
+            None if fine.axes[axis].name == "z" && !can_state_size => Ok(2),
             None => Ok([2, whole(long as f64 / short.max(1) as f64)]
                 .into_iter()
                 .find(|factor| fits(*factor))

@@ -16,7 +16,7 @@ use super::stack::Stack;
 use super::work::{Resources, Share};
 use crate::error::{Result, error, fail};
 use crate::format::Source;
-use crate::format::create::{Documents, Format, Multiscale, NewImage, raise_largest_id};
+use crate::format::create::{Documents, Multiscale, NewImage, raise_largest_id};
 use crate::index::{Axis, Position, Region};
 use crate::storage::join;
 use crate::volume::mark_coarser_levels;
@@ -302,7 +302,7 @@ fn plan(
                 .is_some_and(|record| record.grows_from.is_some())
                 && options.start_z.is_none()
                 && options.part.is_none();
-            let grows = format != Format::Wkw || dest.layers()?.iter().any(|name| name == layer);
+            let grows = !format.lists_layers() || dest.layers()?.iter().any(|name| name == layer);
             if dest.is_unfinished() && !(grows && replaces_failed) {
                 return Err(dest.occupied());
             }
@@ -378,7 +378,7 @@ fn plan_growth(
     axes: &[(Axis, u64)],
     grows_from: Option<u64>,
 ) -> Result<(Target, Region, Option<u64>)> {
-    let is_wkw = dest.format == Some(Format::Wkw);
+    let is_wkw = dest.lists_layers();
     let key = if is_wkw {
         join(&dest.root, options.design.layer())
     } else {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::design::Design;
 use super::images::own_image;
 use crate::error::{Result, fail};
-use crate::format::create::{Format, NewImage, layer_key};
+use crate::format::create::{Format, Layers, NewImage};
 use crate::format::{Array, Node, Source};
 use crate::index::Axis;
 use crate::storage::{Storage, join};
@@ -27,17 +27,15 @@ impl Layer {
         name: &str,
         labels: bool,
     ) -> Result<Self> {
-        let (source, address) = (
-            Source::at(storage.clone(), root.to_owned()),
-            storage.address(root),
-        );
-        if matches!(format, Format::Precomputed | Format::Hub) {
+        let source = Source::at(storage.clone(), root.to_owned());
+        let address = storage.address(root);
+        let Layers::Groups(layer_key) = format.layers else {
             fail!(
                 Usage,
                 "{address}: a {0} store is one layer; leave --layer out, and give a new DEST beside it with --format {0}",
                 format.name()
             );
-        }
+        };
         if matches!(source.node("")?, Some(Node::Array(_))) {
             fail!(
                 Invalid,
@@ -57,7 +55,7 @@ impl Layer {
                 format.name()
             );
         }
-        let key = layer_key(&**storage, format, root, name, labels)?;
+        let key = layer_key(&**storage, root, name, labels)?;
         Ok(Self {
             is_ome_label: key != join(root, name),
             key,

@@ -8,10 +8,11 @@ use bytes::Bytes;
 
 use crate::error::Result;
 use crate::format::create::Documents;
-use crate::format::{Array, Source};
-use crate::index::{Position, Region};
+use crate::format::{Array, Source, record_creation};
+use crate::index::Position;
 use crate::storage::{
-    Entry, Fetched, Part, Receipt, Replacement, Stat, Storage, Version, join, retry_conflicts,
+    Creation, Entry, Fetched, Location, Part, Receipt, Replacement, Stat, Storage, Version, join,
+    retry_conflicts,
 };
 
 /// A change of metadata. It gives the key of the array that it concerns.
@@ -33,7 +34,8 @@ pub(super) fn preview(storage: &Arc<dyn Storage>, change: Change) -> Result<Arc<
         }),
         &key,
     )?;
-    check_writable(&*array).map(|()| array)
+    check_writable(&*array)?;
+    Ok(array)
 }
 
 pub(super) fn check_writable(array: &dyn Array) -> Result<()> {
@@ -45,13 +47,15 @@ pub(super) fn check_writable(array: &dyn Array) -> Result<()> {
 pub(super) fn publish(storage: &dyn Storage, change: Change) -> Result<()> {
     retry_conflicts(|| {
         let mut documents = Documents::new(storage);
-        change(&mut documents)?;
+        let key = change(&mut documents)?;
         let edits = documents.into_edits();
-        edits.iter().try_for_each(|edit| {
-            storage
-                .put_if(&edit.key, edit.expected.as_ref(), &edit.bytes)
-                .map(drop)
-        })
+        for edit in &edits {
+            storage.put_if(&edit.key, edit.expected.as_ref(), &edit.bytes)?;
+        }
+        if edits.is_empty() {
+            return Ok(());
+        }
+        record_creation(storage, &key)
     })
 }
 
@@ -66,13 +70,11 @@ pub(super) fn renamed_objects<'a>(
     new: &'a dyn Array,
 ) -> impl Iterator<Item = Position> + 'a {
     let is_renamed = |object: &Position| old.object_address(object) != new.object_address(object);
-    // The last object lies on every far edge, so if it keeps its name, all do.
-    let has_renamed = |all: &Region| all.count() > 0 && is_renamed(&all.nth(all.count() - 1));
-    let objects = old.description().object_grid().map(|grid| grid.cells());
-    let candidates = objects.filter(has_renamed).into_iter();
-    candidates
-        .flat_map(|all| all.positions())
-        .filter(is_renamed)
+    let before = old.description();
+    let may_rename = before.keys_state_extent && before.shape() != new.description().shape();
+    let grid = before.object_grid().filter(|_| may_rename);
+    let objects = grid.into_iter().flat_map(|grid| grid.cells().positions());
+    objects.filter(is_renamed)
 }
 
 pub(super) fn delete_renamed(old: &dyn Array, new: &dyn Array) -> Result<()> {
@@ -119,11 +121,7 @@ impl Storage for Pending {
             return self.storage.get(key, part);
         };
         let stat = Self::stat_of(bytes);
-        let range = match part {
-            Part::Whole { .. } => 0..stat.len,
-            Part::Range(range) => range.start.min(stat.len)..range.end.min(stat.len),
-            Part::Tail(count) => stat.len.saturating_sub(count)..stat.len,
-        };
+        let range = part.within(stat.len)?;
         Ok(Some(Fetched {
             bytes: bytes.slice(range.start as usize..range.end as usize),
             stat,
@@ -131,10 +129,10 @@ impl Storage for Pending {
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        self.documents.get(key).map_or_else(
-            || self.storage.stat(key),
-            |bytes| Ok(Some(Self::stat_of(bytes))),
-        )
+        match self.documents.get(key) {
+            Some(bytes) => Ok(Some(Self::stat_of(bytes))),
+            None => self.storage.stat(key),
+        }
     }
 
     fn list(&self, directory: &str) -> Result<Vec<Entry>> {
@@ -152,10 +150,10 @@ impl Storage for Pending {
     /// An edit that chunks call for, such as a larger `largestSegmentId`, is dropped. No one host
     /// sees all the chunks, so [`publish`] makes it from the progress records.
     fn replace(&self, key: &str, replacement: Replacement) -> Result<Version> {
-        self.documents.get(key).map_or_else(
-            || self.storage.replace(key, replacement),
-            |bytes| Ok(Self::stat_of(bytes).version),
-        )
+        match self.documents.get(key) {
+            Some(bytes) => Ok(Self::stat_of(bytes).version),
+            None => self.storage.replace(key, replacement),
+        }
     }
 
     fn holds(&self, key: &str, receipt: &Receipt) -> Result<bool> {
@@ -164,6 +162,18 @@ impl Storage for Pending {
 
     fn delete(&self, key: &str) -> Result<()> {
         self.storage.delete(key)
+    }
+
+    fn location(&self, key: &str) -> Result<Location> {
+        self.storage.location(key)
+    }
+
+    fn creation(&self, key: &str) -> Result<Option<Creation>> {
+        self.storage.creation(key)
+    }
+
+    fn write_refusal(&self, directory: &str) -> Option<String> {
+        self.storage.write_refusal(directory)
     }
 
     fn read_only_reason(&self) -> Option<&'static str> {

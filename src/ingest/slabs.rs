@@ -92,7 +92,7 @@ impl<'a> Transfer<'a> {
             phase: factors.iter().map(|_| 0).collect(),
             factors,
         };
-        let tracks_ids = description.is_labels && description.format == "wkw";
+        let tracks_ids = description.tracks_largest_id;
         let names = order
             .iter()
             .map(|&axis| description.axes[axis].name.clone())

@@ -209,7 +209,7 @@ def test_bad_metadata_is_named_and_hides_no_sibling(tmp_path, mount):
         "<U5": (make_hub, "info.json", lambda it: it.update(dtype="<U5")),
         "webp": (make_hub, "info.json", lambda it: it.update(compress="webp")),
         "outside": (make_hub, "info.json", lambda it: it.update(darray="../0")),
-        "mag [1.0,1,1]": (make_wkw, PROPERTIES, lambda it: it["dataLayers"][0].update(mags=[{"mag": [1.0, 1, 1]}])),
+        "mag [1.5,1,1]": (make_wkw, PROPERTIES, lambda it: it["dataLayers"][0].update(mags=[{"mag": [1.5, 1, 1]}])),
         "topLeft": (make_wkw, PROPERTIES, lambda it: it["dataLayers"][0]["boundingBox"].update(topLeft=[-4, 0, 0])),
     }
     broken, good = {}, []

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::object;
 use crate::error::{Result, error, fail};
+use crate::format::metadata::parent;
 use crate::format::{MetadataEdit, json};
 use crate::storage::{Storage, Version};
 
@@ -28,7 +29,7 @@ impl<'a> Documents<'a> {
         self.changed
     }
 
-    pub(super) fn storage(&self) -> &'a dyn Storage {
+    pub(in crate::format) fn storage(&self) -> &'a dyn Storage {
         self.storage
     }
 
@@ -42,7 +43,7 @@ impl<'a> Documents<'a> {
     }
 
     /// A JSON object, with the changes so far.
-    pub(super) fn get(&mut self, key: &str) -> Result<Option<Value>> {
+    pub(in crate::format) fn get(&mut self, key: &str) -> Result<Option<Value>> {
         if let Some(edit) = self.changed.iter().find(|edit| edit.key == key) {
             return Ok(serde_json::from_slice(&edit.bytes).ok());
         }
@@ -54,7 +55,7 @@ impl<'a> Documents<'a> {
         Ok(document)
     }
 
-    pub(super) fn require(&mut self, key: &str) -> Result<Value> {
+    pub(in crate::format) fn require(&mut self, key: &str) -> Result<Value> {
         self.get(key)?.ok_or_else(|| {
             error!(
                 NotFound,
@@ -64,7 +65,7 @@ impl<'a> Documents<'a> {
         })
     }
 
-    pub(super) fn set(&mut self, key: &str, document: &Value) -> Result<()> {
+    pub(in crate::format) fn set(&mut self, key: &str, document: &Value) -> Result<()> {
         if self.get(key)?.as_ref() == Some(document) {
             return Ok(());
         }
@@ -72,18 +73,18 @@ impl<'a> Documents<'a> {
     }
 
     /// For the array of a new level, which must not replace one that the image does not list.
-    pub(super) fn add(&mut self, key: &str, document: &Value) -> Result<()> {
+    pub(in crate::format) fn add(&mut self, key: &str, document: &Value) -> Result<()> {
         if self.get(key)?.is_some_and(|old| old != *document) {
             fail!(
                 Exists,
                 "{} is in the way of a new level; move it away",
-                self.storage.address(super::parent(key))
+                self.storage.address(parent(key))
             );
         }
         self.set(key, document)
     }
 
-    pub(super) fn set_bytes(&mut self, key: &str, bytes: Vec<u8>) -> Result<()> {
+    pub(in crate::format) fn set_bytes(&mut self, key: &str, bytes: Vec<u8>) -> Result<()> {
         let expected = self.version(key)?;
         self.changed.retain(|edit| edit.key != key);
         self.changed.push(MetadataEdit {

@@ -117,7 +117,7 @@ impl<'a> Machine<'a> {
                     self.groups[group].extend(items);
                 }
                 MEMOIZE | BINPUT | LONG_BINPUT => {
-                    drop(self.memo.insert(operand, *self.stack.last()?))
+                    self.memo.insert(operand, *self.stack.last()?);
                 }
                 BINGET | LONG_BINGET => self.stack.push(*self.memo.get(&operand)?),
                 _ => return None,
@@ -196,20 +196,22 @@ pub(super) fn write(chunk: &Chunk, has_images: bool) -> Vec<u8> {
     out.extend([PROTO, 3, EMPTY_DICT, MARK]);
     text(&mut out, b"shape");
     out.push(MARK);
-    chunk
-        .shape
-        .iter()
-        .for_each(|len| put(&mut out, BININT, *len, &[]));
+    for len in &chunk.shape {
+        put(&mut out, BININT, *len, &[]);
+    }
     out.push(TUPLE);
     text(&mut out, b"dtype");
     text(&mut out, chunk.dtype);
     text(&mut out, if has_images { b"images" } else { b"data" });
-    out.extend([EMPTY_LIST, MARK].into_iter().filter(|_| has_images));
-    chunk
-        .payloads
-        .iter()
-        .for_each(|payload| put(&mut out, BINBYTES, payload.len() as u64, payload));
-    out.extend(has_images.then_some(APPENDS));
+    if has_images {
+        out.extend([EMPTY_LIST, MARK]);
+    }
+    for payload in &chunk.payloads {
+        put(&mut out, BINBYTES, payload.len() as u64, payload);
+    }
+    if has_images {
+        out.push(APPENDS);
+    }
     out.extend([SETITEMS, STOP]);
     out
 }

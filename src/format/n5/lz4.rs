@@ -37,7 +37,9 @@ fn expand(mut stream: &[u8], mut out: &mut [u8]) -> Option<()> {
             COMPRESSED if lz4_flex::block::decompress_into(data, raw).ok()? == raw.len() => {}
             _ => return None,
         }
-        (checksum(raw) == header.get_u32_le()).then_some(())?;
+        if checksum(raw) != header.get_u32_le() {
+            return None;
+        }
     }
     Some(())
 }
@@ -49,9 +51,9 @@ pub(super) fn compress(raw: &[u8], block_size: u32, out: &mut Vec<u8>) {
     let mut record = |method: u8, data: &[u8], len: usize, checksum: u32| {
         out.put_slice(MAGIC);
         out.put_u8(method | level);
-        [data.len() as u32, len as u32, checksum]
-            .into_iter()
-            .for_each(|number| out.put_u32_le(number));
+        for number in [data.len() as u32, len as u32, checksum] {
+            out.put_u32_le(number);
+        }
         out.put_slice(data);
     };
     for piece in raw.chunks(block_size as usize) {

@@ -160,11 +160,9 @@ impl Blocks {
                 (place | (width as u32) << 24, first as u32);
         }
         let indexes_start = offset(words.len(), 31)?;
-        words[..2 * block_count]
-            .iter_mut()
-            .skip(1)
-            .step_by(2)
-            .for_each(|place| *place += indexes_start);
+        for block in 0..block_count {
+            words[2 * block + 1] += indexes_start;
+        }
         words.extend(indexes);
         Ok(words)
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io::SeekFrom;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Buf;
 use serde_json::Value;
@@ -19,7 +20,6 @@ use crate::index::{Position, Region};
 use crate::limits::MAX_CHUNKS_PER_OBJECT;
 use crate::storage::{ObjectWriter, Storage};
 
-const INDEX_CACHE_BYTES: usize = 32 << 20;
 /// An id, a gap and a size.
 const ENTRY_BYTES: usize = 24;
 
@@ -39,6 +39,8 @@ pub(super) struct Sharding {
     most_chunk_bytes: u64,
     /// By shard and minishard.
     minishards: IndexCache<(u64, u64), Minishard>,
+    /// Whether a `.shard` file has been seen, which rules out the obsolete layout.
+    has_shard_files: AtomicBool,
 }
 
 enum Content {
@@ -109,7 +111,8 @@ impl Sharding {
             cells,
             id_bits,
             most_chunk_bytes,
-            minishards: IndexCache::new(INDEX_CACHE_BYTES),
+            minishards: IndexCache::default(),
+            has_shard_files: AtomicBool::new(false),
         })
     }
 
@@ -205,8 +208,10 @@ impl Sharding {
             // A garbled id would otherwise make its chunk look absent.
             let belongs = self.place_of(id) == (place.0, place.1, id)
                 && low_bits(id, self.id_bits.iter().sum()) == id;
-            (belongs && start >= self.table_bytes() && size <= self.most_chunk_bytes)
-                .then(|| chunks.push((id, start..end)))?;
+            if !belongs || start < self.table_bytes() || size > self.most_chunk_bytes {
+                return None;
+            }
+            chunks.push((id, start..end));
         }
         chunks.sort_by_key(|(id, _)| *id);
         (index.len() == count * ENTRY_BYTES && chunks.windows(2).all(|pair| pair[0].0 < pair[1].0))
@@ -239,7 +244,7 @@ impl Sharding {
         let guess = places
             .iter()
             .find_map(|&(shard, number, _)| Some(self.minishards.latest(&(shard, number))?.0));
-        ranges::fetch_indexed(storage, key, guess, chunks.len(), |file| {
+        let stored = ranges::fetch_indexed(storage, key, guess, chunks.len(), |file| {
             let mut ranges = Vec::with_capacity(places.len());
             for &(shard, number, id) in &places {
                 ranges.push(match self.minishard(file, shard, number) {
@@ -252,7 +257,30 @@ impl Sharding {
                 });
             }
             file.read_chunks(ranges)
-        })
+        })?;
+        self.check_layout(storage, key, stored.version.is_some())?;
+        Ok(stored)
+    }
+
+    /// Early writers split a shard into `.index` and `.data`, which must not pass for an absent one.
+    pub(super) fn check_layout(
+        &self,
+        storage: &dyn Storage,
+        key: &str,
+        exists: bool,
+    ) -> Result<()> {
+        if self.has_shard_files.fetch_or(exists, Relaxed) || exists {
+            return Ok(());
+        }
+        let index = format!("{}.index", key.trim_end_matches(".shard"));
+        if storage.stat(&index)?.is_some() {
+            fail!(
+                Io,
+                "{}: shards in two files are not supported; join each .index and .data into a .shard",
+                storage.address(&index)
+            );
+        }
+        Ok(())
     }
 
     /// Every chunk of a stored shard that is not in `contents` yet, by minishard and id.
@@ -271,7 +299,7 @@ impl Sharding {
                 });
             }
         }
-        file.read(end.saturating_sub(1)..end).map(drop)
+        file.check_reaches(end)
     }
 
     /// Whether `changed` holds every chunk of its shard. Only a search can tell, so in a huge scale it does not.
@@ -289,7 +317,7 @@ impl Sharding {
         storage: &dyn Storage,
         old: &Located,
         changed: &dyn ChangedChunks,
-        sink: &mut dyn ObjectWriter,
+        out: &mut dyn ObjectWriter,
     ) -> Result<()> {
         let places = changed
             .indexes()
@@ -304,64 +332,93 @@ impl Sharding {
             key: &old.key,
             version,
         });
-        match file.map_or(Ok(()), |file| {
-            self.add_kept(file, self.place(&changed.indexes()[0]).0, &mut contents)
-        }) {
-            Err(error) if error.kind() == Kind::Corrupt && self.covers_shard(changed.indexes()) => {
-                contents.retain(|_, content| matches!(content, Content::Changed(_)));
+        if let Some(file) = file {
+            let shard = self.place(&changed.indexes()[0]).0;
+            match self.add_kept(file, shard, &mut contents) {
+                Err(error)
+                    if error.kind() == Kind::Corrupt && self.covers_shard(changed.indexes()) =>
+                {
+                    contents.retain(|_, content| matches!(content, Content::Changed(_)));
+                }
+                outcome => outcome?,
             }
-            outcome => outcome?,
+        }
+        let mut minishards = BTreeMap::<u64, Vec<(u64, Content)>>::new();
+        for ((number, id), content) in contents {
+            minishards.entry(number).or_default().push((id, content));
         }
 
+        // Each minishard's chunks are followed by its index. The table is written last.
         let address = storage.address(&old.key);
-        let contents: Vec<_> = contents.into_iter().collect();
-        let (mut table, mut written) = (vec![0; self.table_bytes() as usize], 0);
-        sink.seek(SeekFrom::Start(self.table_bytes()))
-            .at(&address)?;
-        for minishard in contents.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let (mut steps, mut gaps, mut sizes) =
-                (Vec::new(), vec![0; minishard.len()], Vec::new());
-            gaps[0] = written;
-            let touch = |a: &(_, Content), b: &(_, Content)| matches!((&a.1, &b.1), (Content::Kept(a), Content::Kept(b)) if a.end == b.start);
-            for run in minishard.chunk_by(touch) {
-                let mut kept = None::<Range<u64>>;
-                for ((_, id), content) in run {
-                    steps.push(*id);
-                    sizes.push(match content {
-                        Content::Kept(range) => {
-                            kept.get_or_insert(range.clone()).end = range.end;
-                            range.end - range.start
-                        }
-                        Content::Changed(at) => {
-                            let bytes = changed.encoded(*at)?;
-                            sink.write_all(&bytes).at(&address)?;
-                            bytes.len() as u64
-                        }
-                    });
-                }
-                file.zip(kept)
-                    .map_or(Ok(()), |(file, range)| file.copy(range, sink))?;
-            }
-            (1..steps.len())
-                .rev()
-                .for_each(|at| steps[at] -= steps[at - 1]);
-            let start = written + sizes.iter().sum::<u64>();
-            let index: Vec<u8> = [steps, gaps, sizes]
-                .into_iter()
-                .flatten()
-                .flat_map(u64::to_le_bytes)
-                .collect();
+        let mut table = vec![0; self.table_bytes() as usize];
+        let mut written = 0;
+        out.seek(SeekFrom::Start(self.table_bytes())).at(&address)?;
+        for (number, chunks) in minishards {
+            let sizes = write_chunks(&chunks, file, changed, out, &address)?;
+            let index = minishard_index(&chunks, written, &sizes);
             let index = self.index_compression.compress(&index)?;
-            sink.write_all(&index).at(&address)?;
+            out.write_all(&index).at(&address)?;
+            let start = written + sizes.iter().sum::<u64>();
             written = start + index.len() as u64;
-            table[16 * minishard[0].0.0 as usize..][..16]
-                .copy_from_slice([start, written].map(u64::to_le_bytes).as_flattened());
+            let entry = [start, written].map(u64::to_le_bytes);
+            table[16 * number as usize..][..16].copy_from_slice(entry.as_flattened());
         }
-        sink.rewind()
-            .and_then(|()| sink.write_all(&table))
+        out.rewind().at(&address)?;
+        out.write_all(&table).at(&address)?;
+        out.seek(SeekFrom::Start(self.table_bytes() + written))
             .at(&address)?;
-        sink.seek(SeekFrom::Start(self.table_bytes() + written))
-            .map(drop)
-            .at(&address)
+        Ok(())
     }
+}
+
+/// Writes the chunks of one minishard, and gives their sizes. Kept chunks that follow one another
+/// in `old` are copied as one range.
+fn write_chunks(
+    chunks: &[(u64, Content)],
+    old: Option<Object>,
+    changed: &dyn ChangedChunks,
+    out: &mut dyn ObjectWriter,
+    address: &str,
+) -> Result<Vec<u64>> {
+    let copy = |range: Range<u64>, out: &mut dyn ObjectWriter| match old {
+        Some(old) => old.copy(range, out),
+        None => Ok(()),
+    };
+    let mut sizes = Vec::with_capacity(chunks.len());
+    let mut uncopied = 0..0;
+    for (_, content) in chunks {
+        match content {
+            Content::Kept(range) => {
+                if range.start == uncopied.end {
+                    uncopied.end = range.end;
+                } else {
+                    copy(std::mem::replace(&mut uncopied, range.clone()), out)?;
+                }
+                sizes.push(range.end - range.start);
+            }
+            Content::Changed(number) => {
+                copy(std::mem::take(&mut uncopied), out)?;
+                let bytes = changed.encoded(*number)?;
+                out.write_all(&bytes).at(address)?;
+                sizes.push(bytes.len() as u64);
+            }
+        }
+    }
+    copy(uncopied, out)?;
+    Ok(sizes)
+}
+
+/// The index of chunks that lie one after another from `start`: the steps from id to id, the gaps
+/// before the chunks, and their sizes.
+fn minishard_index(chunks: &[(u64, Content)], start: u64, sizes: &[u64]) -> Vec<u8> {
+    let mut numbers = Vec::with_capacity(3 * chunks.len());
+    let mut previous = 0;
+    for (id, _) in chunks {
+        numbers.push(id - previous);
+        previous = *id;
+    }
+    numbers.push(start);
+    numbers.resize(2 * chunks.len(), 0);
+    numbers.extend(sizes);
+    numbers.into_iter().flat_map(u64::to_le_bytes).collect()
 }

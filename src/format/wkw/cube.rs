@@ -48,6 +48,12 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
+        if let [b'W', b'K', b'W', version @ 2..=u8::MAX, ..] = bytes {
+            fail!(
+                Unsupported,
+                "it is WKW version {version}, and slicefs reads version 1; restore or convert it"
+            );
+        }
         let Some(&[sides, block_type, dtype, voxel_bytes, ..]) = bytes.strip_prefix(MAGIC) else {
             fail!(
                 Corrupt,
@@ -84,7 +90,7 @@ impl Header {
         })
     }
 
-    fn bytes(&self) -> Vec<u8> {
+    pub(super) fn bytes(&self) -> Vec<u8> {
         let dtype = DTYPES
             .iter()
             .take_while(|dtype| **dtype != self.dtype)
@@ -205,7 +211,7 @@ impl Cube {
         {
             end = end.max(self.block(file, number)?.end);
         }
-        file.read(end.saturating_sub(1)..end).map(drop)
+        file.check_reaches(end)
     }
 }
 
@@ -220,26 +226,28 @@ pub(super) struct Rebuild<'a> {
 }
 
 impl Rebuild<'_> {
-    pub(super) fn write(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
-        sink.write_all(&self.header.bytes()).at(&self.address)?;
+    pub(super) fn write(&self, out: &mut dyn ObjectWriter) -> Result<()> {
+        out.write_all(&self.header.bytes()).at(&self.address)?;
         if self.header.is_raw() {
-            self.write_raw(sink)
+            self.write_raw(out)
         } else {
-            self.write_compressed(sink)
+            self.write_compressed(out)
         }
     }
 
     /// The whole cube in order: a run of kept blocks, then the changed block that ends it, if any.
-    fn runs(&self) -> impl Iterator<Item = (Range<u64>, Option<usize>)> {
-        let stops = self.changed.iter().map(|(number, at)| (*number, Some(*at)));
-        stops
-            .chain([(self.header.block_count(), None)])
-            .scan(0, |next, (stop, at)| {
-                Some((std::mem::replace(next, stop + 1)..stop, at))
-            })
+    fn runs(&self) -> Vec<(Range<u64>, Option<usize>)> {
+        let mut runs = Vec::new();
+        let mut next = 0;
+        for (&number, &change) in self.changed {
+            runs.push((next..number, Some(change)));
+            next = number + 1;
+        }
+        runs.push((next..self.header.block_count(), None));
+        runs
     }
 
-    fn write_raw(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
+    fn write_raw(&self, out: &mut dyn ObjectWriter) -> Result<()> {
         let start_of = |number: u64| HEADER_BYTES + number * self.header.block_bytes();
         let mut written = HEADER_BYTES;
         let mut put = |start: u64, bytes: &[u8], skip_zeros: bool| {
@@ -251,11 +259,11 @@ impl Rebuild<'_> {
                     continue;
                 }
                 if at > written {
-                    sink.seek(SeekFrom::Start(at)).at(&self.address)?;
+                    out.seek(SeekFrom::Start(at)).at(&self.address)?;
                 } else if at < written {
                     continue;
                 }
-                sink.write_all(page).at(&self.address)?;
+                out.write_all(page).at(&self.address)?;
                 written = at + page.len() as u64;
             }
             Ok(())
@@ -279,7 +287,7 @@ impl Rebuild<'_> {
         put(start_of(self.header.block_count()) - 1, &[0], false)
     }
 
-    fn write_compressed(&self, sink: &mut dyn ObjectWriter) -> Result<()> {
+    fn write_compressed(&self, out: &mut dyn ObjectWriter) -> Result<()> {
         let empty = match self.old {
             None => Compression::Lz4Block.compress(&vec![0; self.header.block_bytes() as usize])?,
             Some(_) => Vec::new(),
@@ -289,36 +297,36 @@ impl Rebuild<'_> {
             end += len;
             table.extend(end.to_le_bytes());
         };
-        sink.seek(SeekFrom::Start(self.header.first_block()))
+        out.seek(SeekFrom::Start(self.header.first_block()))
             .at(&self.address)?;
         for (kept, changed) in self.runs() {
             for number in kept.clone() {
                 match self.old {
-                    Some((file, cube)) => note(
-                        cube.block(file, number)
-                            .map(|range| range.end - range.start)?,
-                    ),
-                    None => sink
-                        .write_all(&empty)
-                        .map(|()| note(empty.len() as u64))
-                        .at(&self.address)?,
+                    Some((file, cube)) => {
+                        let range = cube.block(file, number)?;
+                        note(range.end - range.start);
+                    }
+                    None => {
+                        out.write_all(&empty).at(&self.address)?;
+                        note(empty.len() as u64);
+                    }
                 }
             }
             if let Some((file, cube)) = self.old.filter(|_| !kept.is_empty()) {
                 file.copy(
                     cube.block(file, kept.start)?.start..cube.block(file, kept.end - 1)?.end,
-                    sink,
+                    out,
                 )?;
             }
             if let Some(at) = changed {
                 let block = (self.encoded)(at)?;
-                sink.write_all(&block).at(&self.address)?;
+                out.write_all(&block).at(&self.address)?;
                 note(block.len() as u64);
             }
         }
-        sink.seek(SeekFrom::Start(HEADER_BYTES))
-            .and_then(|_| sink.write_all(&table))
-            .at(&self.address)?;
-        sink.seek(SeekFrom::Start(end)).map(drop).at(&self.address)
+        out.seek(SeekFrom::Start(HEADER_BYTES)).at(&self.address)?;
+        out.write_all(&table).at(&self.address)?;
+        out.seek(SeekFrom::Start(end)).at(&self.address)?;
+        Ok(())
     }
 }

@@ -1,7 +1,5 @@
 //! Axis names and calibration, from an array's own attributes and from the groups above it.
 
-use std::iter::successors;
-
 use serde_json::Value;
 
 use super::group;
@@ -21,28 +19,30 @@ pub(super) fn apply(
     own: &Value,
     description: &mut Description,
 ) -> Result<()> {
-    let rank = description.axes.len();
-    let names = [
-        &document["dimension_names"],
-        &own["_ARRAY_DIMENSIONS"],
-        &own["axis_names"],
-    ];
-    if let Some(names) = names
-        .into_iter()
-        .map(items)
-        .find(|names| names.len() == rank)
-    {
-        description.axes = axes::named(names.iter().map(Value::as_str));
-    }
+    name_axes(document, own, description);
+    calibrate_as_tensorstore(own, description);
     calibrate_as_funlib(own, description);
-    for (height, above) in successors(Some(key), |key| Some(split(key)?.0))
-        .skip(1)
-        .take(ANCESTORS)
-        .enumerate()
-    {
-        match group::attributes(storage, above, description.format == "zarr3") {
-            Ok(attributes) if ome::describe(&attributes, above, key, description) => break,
-            Ok(_) => {}
+    // xarray and NetCDF readers show such an array's values multiplied and shifted.
+    for (field, neutral) in [("scale_factor", 1.0), ("add_offset", 0.0)] {
+        if let Some(value) = own[field].as_f64().filter(|value| *value != neutral) {
+            description.warn(format_args!(
+                "its \"{field}\" of {value} is not applied: the values are shown as they are stored"
+            ));
+        }
+    }
+
+    let mut group = key;
+    for height in 0..ANCESTORS {
+        let Some((above, _)) = split(group) else {
+            break;
+        };
+        group = above;
+        match group::attributes(storage, group, description.format == "zarr3") {
+            Ok(attributes) => {
+                if ome::describe(&attributes, group, key, description) {
+                    break;
+                }
+            }
             // Further up may lie outside the store, where a server answers as it likes.
             Err(error) if height > 0 && error.kind() == Kind::Io => {
                 log::warn!("{error} (no calibration is taken from it)")
@@ -51,6 +51,48 @@ pub(super) fn apply(
         }
     }
     Ok(())
+}
+
+fn name_axes(document: &Value, own: &Value, description: &mut Description) {
+    let conventions = [
+        (document, "dimension_names"),
+        (own, "_ARRAY_DIMENSIONS"),
+        (own, "axis_names"),
+    ];
+    for (owner, field) in conventions {
+        let names = items(&owner[field]);
+        if names.len() == description.axes.len() {
+            description.axes = axes::named(names.iter().map(Value::as_str));
+            return;
+        }
+        if !names.is_empty() {
+            description.warn(format_args!(
+                "its \"{field}\" do not give one name for each axis, and are not used; correct them"
+            ));
+        }
+    }
+}
+
+/// `dimension_units` has a text such as `4 nm`, or null, for each axis.
+fn calibrate_as_tensorstore(attributes: &Value, description: &mut Description) {
+    let stated = items(&attributes["dimension_units"]);
+    if stated.len() != description.axes.len() {
+        return;
+    }
+    for (axis, length) in description.axes.iter_mut().zip(stated) {
+        let Some(text) = length.as_str() else {
+            continue;
+        };
+        let number = text.trim_end_matches(char::is_alphabetic);
+        let step = match number.trim() {
+            "" => Some(1.0),
+            digits => digits.parse().ok(),
+        };
+        let unit = &text[number.len()..];
+        if let Some(step) = step.filter(|_| !text.is_empty()) {
+            axis.scale = axes::corner_scale(step, 0.0, Some(unit));
+        }
+    }
 }
 
 /// `resolution` or `voxel_size`, with `offset` and `units`, cover the last axes: channels come first.
@@ -66,17 +108,17 @@ fn calibrate_as_funlib(attributes: &Value, description: &mut Description) {
     let Some(steps) = description.voxel_size(&attributes[field], field, 1..=rank) else {
         return;
     };
-    let first = rank - steps.len();
     let offsets = numbers(&attributes["offset"]).filter(|offsets| offsets.len() == steps.len());
+    if offsets.is_none() && attributes["offset"].is_array() {
+        description.warn(format_args!(
+            "its \"offset\" does not give a number for each of \"{field}\", and is not used; correct it"
+        ));
+    }
+    let units = &attributes["units"];
+    let first = rank - steps.len();
     for (number, axis) in description.axes[first..].iter_mut().enumerate() {
-        let unit = attributes["units"]
-            .get(number)
-            .unwrap_or(&attributes["units"])
-            .as_str();
+        let unit = units.get(number).unwrap_or(units).as_str();
         let corner = offsets.as_ref().map_or(0.0, |offsets| offsets[number]);
-        axis.scale = axes::centred_scale(steps[number], corner + steps[number] / 2.0, unit);
-        axis.scale
-            .iter_mut()
-            .for_each(|scale| scale.from_corner = true);
+        axis.scale = axes::corner_scale(steps[number], corner, unit);
     }
 }

@@ -1,20 +1,19 @@
-//! The codecs of one chunk. Each stage knows how long its decoded side may be and is held to that,
-//! which zarrs' own chain and decompressors do not do.
+//! The codecs of one chunk, as a chain of stages from voxels to stored bytes.
+//!
+//! Each stage knows how long its decoded side may be and is held to that, so that no chunk can
+//! expand beyond what the metadata allows.
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::Arc;
 
-use serde_json::json;
-use zarrs::array::codec::{Crc32cCodec, ShuffleCodec};
-use zarrs::array::{BytesRepresentation, BytesToBytesCodecTraits, CodecOptions};
-
+use super::checksum::Checksum;
+use super::compressor;
 use super::filter::Filter;
 use super::metadata::{Codec, malformed};
 use super::shard::WholeShard;
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::compression::Compression;
-use crate::format::json;
+use crate::format::{json, packing};
 use crate::index::{Dtype, Placement, Position, Selection};
 use crate::limits::{MAX_CHUNK_BYTES, MAX_CODECS};
 
@@ -44,9 +43,9 @@ enum Step {
     Compress(Compression),
     /// numcodecs puts the decoded length before an LZ4 block.
     SizedLz4,
-    Fletcher32,
-    /// CRC-32C and shuffling, whose output is no longer than their input.
-    Zarrs(Arc<dyn BytesToBytesCodecTraits>),
+    Checksum(Checksum),
+    /// All first bytes of the items of this size, then all second bytes, and so on.
+    Shuffle(usize),
     Shard(Box<WholeShard>),
 }
 
@@ -97,10 +96,12 @@ impl Chain {
                     }
                 }
                 "bytes" | "endian" => {
+                    codec.check_settings(&["endian"])?;
                     match codec.settings["endian"].as_str() {
                         Some("big") => chain.push(Step::SwapBytes(dtype), chain.len),
-                        Some("little") | None => {}
-                        Some(_) => return Err(codec.misconfigured("endian")),
+                        Some("little") => {}
+                        None if codec.settings["endian"].is_null() => {}
+                        _ => return Err(codec.misconfigured("endian")),
                     }
                     is_array = false;
                     continue;
@@ -128,7 +129,7 @@ impl Chain {
                 "bitround" => chain.refuse_writes(&name),
                 "delta" | "fixedscaleoffset" | "quantize" | "astype" => {
                     let filter = Filter::new(codec, dtype)?;
-                    let size = filter.decoded.0.size();
+                    let size = filter.decoded.dtype.size();
                     if !chain.is_fixed
                         || !chain.len.is_multiple_of(size)
                         || (is_array && size != dtype.size())
@@ -138,7 +139,7 @@ impl Chain {
                     if !filter.is_lossless() {
                         chain.refuse_writes(&name);
                     }
-                    dtype = filter.encoded.0;
+                    dtype = filter.encoded.dtype;
                     let len = filter.encoded_len(chain.len);
                     chain.push(Step::Filter(filter), len);
                 }
@@ -172,17 +173,14 @@ impl Chain {
             "crc32c" if codec.settings["location"] == "start" => {
                 return Err(codec.misconfigured("location"));
             }
-            "crc32c" => (Step::Zarrs(Arc::new(Crc32cCodec::new())), Some(4)),
-            "fletcher32" => (Step::Fletcher32, Some(4)),
-            "shuffle" => match codec.settings["elementsize"].as_u64().unwrap_or(4) {
-                size @ ..=0xffff => (
-                    Step::Zarrs(Arc::new(ShuffleCodec::new(size.max(1) as usize))),
-                    Some(0),
-                ),
+            "crc32c" => (Step::Checksum(Checksum::Crc32c), Some(4)),
+            "fletcher32" => (Step::Checksum(Checksum::Fletcher32), Some(4)),
+            "shuffle" => match json::whole(&codec.settings["elementsize"]).unwrap_or(4) {
+                size @ ..=0xffff => (Step::Shuffle(size.max(1) as usize), Some(0)),
                 _ => return Err(codec.misconfigured("elementsize")),
             },
             "lz4" => (Step::SizedLz4, None),
-            _ => (Step::Compress(compression(codec, item_size)?), None),
+            _ => (Step::Compress(compressor::parse(codec, item_size)?), None),
         };
         if codec.name == "lzma" && codec.settings["format"] == 2 {
             self.read_only_reason =
@@ -231,6 +229,7 @@ impl Chain {
 
     /// The first stage writes straight into `out`, so a lone compressor copies nothing.
     pub(super) fn decode(&self, encoded: &[u8], out: &mut [u8]) -> Result<()> {
+        // Bytes are swapped in place, at the end.
         let (swap, stages) = match &self.stages[..] {
             [
                 Stage {
@@ -249,7 +248,9 @@ impl Chain {
             Some(stage) => stage.decode_into(&bytes, out)?,
             None => Compression::None.decompress_into(&bytes, out)?,
         }
-        swap.inspect(|dtype| dtype.swap_bytes(out));
+        if let Some(dtype) = swap {
+            dtype.swap_bytes(out);
+        }
         Ok(())
     }
 
@@ -282,60 +283,44 @@ impl Stage {
             Step::SizedLz4 => {
                 Compression::Lz4Block.decompress(encoded.get(4..).unwrap_or_default(), self.len)
             }
-            Step::Fletcher32 => match encoded.split_last_chunk() {
-                Some((data, checksum)) if fletcher32(data) == *checksum => Ok(data.to_vec()),
-                _ => fail!(
-                    Corrupt,
-                    "damaged data (the checksum is invalid); restore it or overwrite all of it"
-                ),
-            },
-            Step::Zarrs(codec) => codec
-                .decode(
-                    encoded.into(),
-                    &BytesRepresentation::UnboundedSize,
-                    &CodecOptions::default(),
-                )
-                .map(Cow::into_owned)
-                .map_err(|cause| {
-                    error!(
-                        Corrupt,
-                        "damaged data ({cause}); restore it or overwrite all of it"
-                    )
-                }),
+            Step::Checksum(checksum) => Ok(checksum.verify(encoded)?.to_vec()),
+            Step::Shuffle(size) => {
+                check_whole_items(encoded.len(), *size)?;
+                Ok(transpose_bytes(encoded, encoded.len() / size))
+            }
             _ => {
                 let mut out = vec![0; self.len];
-                self.decode_into(encoded, &mut out).map(|()| out)
+                self.decode_into(encoded, &mut out)?;
+                Ok(out)
             }
         }
     }
 
     fn decode_into(&self, bytes: &[u8], out: &mut [u8]) -> Result<()> {
-        let expect = |len: usize| match bytes.len() {
-            found if found == len => Ok(()),
-            found => Err(error!(
-                Corrupt,
-                "it holds {found} bytes where {len} are expected; restore or overwrite it"
-            )),
-        };
         match &self.step {
             Step::Transpose { decoded, encoded } => {
-                expect(out.len()).map(|()| encoded.copy(bytes, decoded, out))
+                check_len(bytes, out.len())?;
+                encoded.copy(bytes, decoded, out);
             }
-            Step::SwapBytes(dtype) => Compression::None
-                .decompress_into(bytes, out)
-                .map(|()| dtype.swap_bytes(out)),
+            Step::SwapBytes(dtype) => {
+                Compression::None.decompress_into(bytes, out)?;
+                dtype.swap_bytes(out);
+            }
             Step::Filter(filter) => {
-                expect(filter.encoded_len(out.len())).map(|()| filter.decode(bytes, out))
+                check_len(bytes, filter.encoded_len(out.len()))?;
+                filter.decode(bytes, out);
             }
-            Step::Compress(compression) => compression.decompress_into(bytes, out),
+            Step::Compress(compression) => compression.decompress_into(bytes, out)?,
             Step::SizedLz4 => {
-                Compression::Lz4Block.decompress_into(bytes.get(4..).unwrap_or_default(), out)
+                Compression::Lz4Block.decompress_into(bytes.get(4..).unwrap_or_default(), out)?
             }
-            Step::Fletcher32 | Step::Zarrs(_) => {
-                Compression::None.decompress_into(&self.decode(bytes)?, out)
+            Step::Checksum(checksum) => {
+                Compression::None.decompress_into(checksum.verify(bytes)?, out)?
             }
-            Step::Shard(shard) => shard.decode(bytes, out),
+            Step::Shuffle(_) => Compression::None.decompress_into(&self.decode(bytes)?, out)?,
+            Step::Shard(shard) => shard.decode(bytes, out)?,
         }
+        Ok(())
     }
 
     fn encode(&self, bytes: Cow<[u8]>) -> Result<Vec<u8>> {
@@ -353,28 +338,49 @@ impl Stage {
             Step::Filter(filter) => filter.encode(&bytes),
             Step::Compress(compression) => compression.compress(&bytes)?,
             Step::SizedLz4 => lz4_flex::block::compress_prepend_size(&bytes),
-            Step::Fletcher32 => [&bytes[..], &fletcher32(&bytes)].concat(),
-            Step::Zarrs(codec) => codec
-                .encode(bytes, &CodecOptions::default())
-                .map_err(malformed)?
-                .into_owned(),
+            Step::Checksum(checksum) => [&bytes[..], &checksum.of(&bytes)].concat(),
+            Step::Shuffle(size) => {
+                check_whole_items(bytes.len(), *size)?;
+                transpose_bytes(&bytes, *size)
+            }
             Step::Shard(shard) => shard.encode(&bytes)?,
         })
     }
 }
 
-/// HDF5's checksum. zarrs' own leaves out the last byte of an odd number, unlike numcodecs.
-fn fletcher32(data: &[u8]) -> [u8; 4] {
-    let fold = |sum: u32| (sum & 0xffff) + (sum >> 16);
-    let (low, high) = data.chunks(2).fold((0, 0), |(low, high), pair| {
-        let low = fold(low + u32::from(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)])));
-        (low, fold(high + low))
-    });
-    (high << 16 | low).to_le_bytes()
+fn check_len(bytes: &[u8], expected: usize) -> Result<()> {
+    if bytes.len() != expected {
+        fail!(
+            Corrupt,
+            "it holds {} bytes where {expected} are expected; restore or overwrite it",
+            bytes.len()
+        );
+    }
+    Ok(())
+}
+
+fn check_whole_items(len: usize, item_size: usize) -> Result<()> {
+    if !len.is_multiple_of(item_size) {
+        fail!(
+            Corrupt,
+            "its {len} bytes cannot be shuffled as items of {item_size}; restore or overwrite it"
+        );
+    }
+    Ok(())
+}
+
+/// The columns, one after another, of a matrix of bytes whose rows are `row_len` long.
+fn transpose_bytes(matrix: &[u8], row_len: usize) -> Vec<u8> {
+    let mut columns = vec![0; matrix.len()];
+    if !matrix.is_empty() {
+        packing::transpose(matrix, row_len, 1, &mut columns);
+    }
+    columns
 }
 
 /// Encoded axis `n` is decoded axis `order[n]`. Early version 3 writers gave `"C"` or `"F"`.
 pub(super) fn transpose_order(codec: &Codec, rank: usize) -> Result<Vec<usize>> {
+    codec.check_settings(&["order"])?;
     let order: Vec<usize> = match &codec.settings["order"] {
         order if order == "C" => (0..rank).collect(),
         order if order == "F" => (0..rank).rev().collect(),
@@ -390,60 +396,4 @@ pub(super) fn transpose_order(codec: &Codec, rank: usize) -> Result<Vec<usize>> 
     } else {
         Err(codec.misconfigured("order"))
     }
-}
-
-fn compression(codec: &Codec, item_size: usize) -> Result<Compression> {
-    let settings = &codec.settings;
-    let number = |name: &str, default| {
-        settings[name]
-            .as_i64()
-            .and_then(|it| it.try_into().ok())
-            .unwrap_or(default)
-    };
-    Ok(match &*codec.name {
-        "gzip" => Compression::Gzip {
-            level: number("level", 1),
-        },
-        "zlib" => Compression::Zlib {
-            level: number("level", 1),
-        },
-        "bz2" => Compression::Bzip2 {
-            level: number("level", 1),
-        },
-        "lzma" if number("format", 1) > 2 => return Err(codec.misconfigured("format")),
-        "lzma" => Compression::Xz {
-            preset: number("preset", 6),
-        },
-        "zstd" => Compression::Zstd {
-            level: number("level", 0),
-            checksum: settings["checksum"] == true,
-        },
-        "blosc" => {
-            let cname = settings["cname"].as_str().unwrap_or("lz4").to_owned();
-            if !["blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"].contains(&&*cname) {
-                return Err(codec.misconfigured("cname"));
-            }
-            let typesize = settings["typesize"]
-                .as_u64()
-                .map_or(item_size, |size| size as usize);
-            let spellings = ["noshuffle", "shuffle", "bitshuffle"].into_iter().zip(0..);
-            let stated = spellings
-                .into_iter()
-                .find(|(name, code)| [json!(name), json!(code)].contains(&settings["shuffle"]));
-            // numcodecs' -1 chooses by the item size.
-            let shuffle = stated.map_or(if typesize == 1 { 2 } else { 1 }, |(_, code)| code);
-            let blocksize = number("blocksize", 0).max(0) as usize;
-            Compression::Blosc {
-                cname,
-                level: number("clevel", 5),
-                shuffle,
-                typesize,
-                blocksize,
-            }
-        }
-        name => fail!(
-            Unsupported,
-            "its codec '{name:.100}' is not supported; recompress it, for example with zstd"
-        ),
-    })
 }

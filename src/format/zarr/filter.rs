@@ -6,9 +6,12 @@ use super::metadata::Codec;
 use crate::error::Result;
 use crate::index::Dtype;
 
-/// A real type, and whether it is big-endian.
+/// A real type in one byte order.
 #[derive(Clone, Copy)]
-pub(super) struct Number(pub(super) Dtype, bool);
+pub(super) struct Number {
+    pub(super) dtype: Dtype,
+    is_big_endian: bool,
+}
 
 pub(super) struct Filter {
     kind: Kind,
@@ -30,16 +33,10 @@ enum Kind {
 impl Filter {
     /// `dtype` is what the filter is given, should its settings not say.
     pub(super) fn new(codec: &Codec, dtype: Dtype) -> Result<Self> {
-        let number = |setting: &str, default: Number| {
-            let named = |text| {
-                Dtype::from_type_string(text).or(Dtype::from_name(text).map(|dtype| (dtype, false)))
-            };
-            let (dtype, big_endian) = (codec.settings[setting]
-                .as_str()
-                .map_or(Some((default.0, default.1)), named))
-            .filter(|(dtype, _)| dtype.kind() != 'c')
-            .ok_or_else(|| codec.misconfigured(setting))?;
-            Result::<_>::Ok(Number(dtype, big_endian))
+        let number = |setting: &str, default: Number| match codec.settings[setting].as_str() {
+            Some(text) => Number::parse(text).ok_or_else(|| codec.misconfigured(setting)),
+            None if default.dtype.kind() == 'c' => Err(codec.misconfigured(setting)),
+            None => Ok(default),
         };
         let real = |setting| {
             codec.settings[setting]
@@ -59,7 +56,13 @@ impl Filter {
             "astype" => (Kind::Cast, "decode_dtype", "encode_dtype"),
             _ => (Kind::Cast, "dtype", "astype"),
         };
-        let decoded = number(decoded, Number(dtype, false))?;
+        let decoded = number(
+            decoded,
+            Number {
+                dtype,
+                is_big_endian: false,
+            },
+        )?;
         Ok(Self {
             kind,
             decoded,
@@ -71,21 +74,21 @@ impl Filter {
     pub(super) fn is_lossless(&self) -> bool {
         matches!(self.kind, Kind::Delta)
             && self.is_integral()
-            && self.encoded.0.size() >= self.decoded.0.size()
+            && self.encoded.dtype.size() >= self.decoded.dtype.size()
     }
 
     fn is_integral(&self) -> bool {
-        self.decoded.0.kind() != 'f' && self.encoded.0.kind() != 'f'
+        self.decoded.dtype.kind() != 'f' && self.encoded.dtype.kind() != 'f'
     }
 
     pub(super) fn encoded_len(&self, decoded_len: usize) -> usize {
-        decoded_len / self.decoded.0.size() * self.encoded.0.size()
+        decoded_len / self.decoded.dtype.size() * self.encoded.dtype.size()
     }
 
     pub(super) fn decode(&self, encoded: &[u8], out: &mut [u8]) {
         let pairs = encoded
-            .chunks_exact(self.encoded.0.size())
-            .zip(out.chunks_exact_mut(self.decoded.0.size()));
+            .chunks_exact(self.encoded.dtype.size())
+            .zip(out.chunks_exact_mut(self.decoded.dtype.size()));
         let (mut integer_sum, mut sum) = (0i64, -0.0);
         for (from, to) in pairs {
             match self.kind {
@@ -113,8 +116,8 @@ impl Filter {
         let mut encoded = vec![0; self.encoded_len(raw.len())];
         let mut previous = 0;
         for (from, to) in raw
-            .chunks_exact(self.decoded.0.size())
-            .zip(encoded.chunks_exact_mut(self.encoded.0.size()))
+            .chunks_exact(self.decoded.dtype.size())
+            .zip(encoded.chunks_exact_mut(self.encoded.dtype.size()))
         {
             let value = self.decoded.bits(from);
             self.encoded.set_bits(to, value.wrapping_sub(previous));
@@ -125,15 +128,27 @@ impl Filter {
 }
 
 impl Number {
+    /// NumPy's type string or name.
+    fn parse(text: &str) -> Option<Self> {
+        let (dtype, is_big_endian) = match Dtype::from_type_string(text) {
+            Some(parsed) => parsed,
+            None => (Dtype::from_name(text)?, false),
+        };
+        (dtype.kind() != 'c').then_some(Self {
+            dtype,
+            is_big_endian,
+        })
+    }
+
     /// Sign-extended, if the type is a signed integer.
     fn bits(self, bytes: &[u8]) -> i64 {
         let push = |bits: i64, byte: &u8| bits << 8 | i64::from(*byte);
-        let bits = if self.1 {
+        let bits = if self.is_big_endian {
             bytes.iter().fold(0, push)
         } else {
             bytes.iter().rfold(0, push)
         };
-        let spare = if self.0.kind() == 'i' {
+        let spare = if self.dtype.kind() == 'i' {
             64 - 8 * bytes.len()
         } else {
             0
@@ -142,18 +157,16 @@ impl Number {
     }
 
     fn set_bits(self, bytes: &mut [u8], bits: i64) {
-        bytes
-            .iter_mut()
-            .zip(bits.to_le_bytes())
-            .for_each(|(to, byte)| *to = byte);
-        if self.1 {
+        let len = bytes.len();
+        bytes.copy_from_slice(&bits.to_le_bytes()[..len]);
+        if self.is_big_endian {
             bytes.reverse();
         }
     }
 
     fn get(self, bytes: &[u8]) -> f64 {
         let bits = self.bits(bytes);
-        match self.0 {
+        match self.dtype {
             Dtype::F16 => f16::from_bits(bits as u16).into(),
             Dtype::F32 => f32::from_bits(bits as u32).into(),
             Dtype::F64 => f64::from_bits(bits as u64),
@@ -163,7 +176,7 @@ impl Number {
     }
 
     fn set(self, bytes: &mut [u8], value: f64) {
-        let bits = match self.0 {
+        let bits = match self.dtype {
             Dtype::F16 => f16::from_f64(value).to_bits().into(),
             Dtype::F32 => (value as f32).to_bits().into(),
             Dtype::F64 => value.to_bits() as i64,

@@ -2,22 +2,30 @@
 
 use std::fmt::Display;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
-use zarrs::array::chunk_key_encoding::V2ChunkKeyEncoding;
-use zarrs::array::{
-    ArrayMetadataV2, ArrayMetadataV3, ChunkKeyEncoding, DataType, FillValueMetadata,
-};
-use zarrs::metadata::v3::MetadataV3;
 
+use super::fill;
+use super::keys::ChunkKeys;
 use crate::error::{Error, Result, error, fail};
 use crate::format::{Description, json};
 use crate::index::{Dtype, Grid};
 
+/// The fields that Zarr 3 defines for an array, beside those of every node.
+const ARRAY_FIELDS: [&str; 8] = [
+    "shape",
+    "data_type",
+    "chunk_grid",
+    "chunk_key_encoding",
+    "fill_value",
+    "codecs",
+    "storage_transformers",
+    "dimension_names",
+];
+
 pub(super) struct Metadata {
     /// Its grid is that of the stored objects, and has not been checked against the limits.
     pub(super) description: Description,
-    pub(super) keys: ChunkKeyEncoding,
+    pub(super) keys: ChunkKeys,
     /// In the order of encoding.
     pub(super) codecs: Vec<Codec>,
 }
@@ -39,18 +47,29 @@ impl Codec {
 
     /// A list of version 3 codecs.
     pub(super) fn list(codecs: &Value) -> Vec<Self> {
-        let name = |codec: &'_ Value| {
-            codec
-                .get("name")
-                .unwrap_or(codec)
-                .as_str()
-                .unwrap_or_default()
-                .to_owned()
+        let parse = |codec: &Value| {
+            let name = name_of(codec).unwrap_or_default();
+            Self::new(name, codec["configuration"].clone())
         };
-        json::items(codecs)
-            .iter()
-            .map(|codec| Self::new(&name(codec), codec["configuration"].clone()))
-            .collect()
+        json::items(codecs).iter().map(parse).collect()
+    }
+
+    /// A filter or compressor of version 2, whose settings lie beside its `id`.
+    fn version_2(codec: &Value) -> Result<Self> {
+        let (Some(id), Some(fields)) = (codec["id"].as_str(), codec.as_object()) else {
+            return Err(malformed(format_args!(
+                "its codec {} has no id",
+                brief(codec)
+            )));
+        };
+        let mut settings = fields.clone();
+        settings.shift_remove("id");
+        Ok(Self::new(id, settings.into()))
+    }
+
+    /// For the codecs that arrange voxels, where a setting that is passed over could move them.
+    pub(super) fn check_settings(&self, known: &[&str]) -> Result<()> {
+        check_settings(&format!("codec '{}'", self.name), &self.settings, known)
     }
 
     pub(super) fn misconfigured(&self, setting: &str) -> Error {
@@ -64,7 +83,7 @@ impl Codec {
 
 impl Metadata {
     pub(super) fn parse(document: &Value) -> Result<Self> {
-        let mut metadata = match document["zarr_format"].as_u64() {
+        let mut metadata = match json::whole(&document["zarr_format"]) {
             Some(2) => Self::version_2(document)?,
             Some(3) => Self::version_3(document)?,
             _ => fail!(
@@ -78,7 +97,7 @@ impl Metadata {
             .iter()
             .map(|codec| json!([codec.name, codec.settings]))
             .collect();
-        let mut encoding = json!([metadata.keys.encode(&[0, 0]).as_str(), codecs]);
+        let mut encoding = json!([metadata.keys.key(&[0, 0]), codecs]);
         encoding.sort_all_objects();
         metadata.description.encoding = encoding.to_string();
         Ok(metadata)
@@ -91,19 +110,31 @@ impl Metadata {
             .and_then(Dtype::from_type_string)
             .ok_or_else(|| not_numeric(dtype))?;
         let description = describe("zarr2", document, &document["chunks"], dtype)?;
-        let mut fields = document.as_object().cloned().unwrap_or_default();
-        fields.retain(|name, value| name != "dimension_separator" || !value.is_null());
-        let parsed = ArrayMetadataV2::deserialize(Value::Object(fields)).map_err(malformed)?;
-        let mut codecs = vec![Codec::new(
-            "bytes",
-            json!({"endian": if big_endian { "big" } else { "little" }}),
-        )];
-        if document["order"] == "F" {
-            codecs.insert(0, Codec::new("transpose", json!({"order": "F"})));
+        let mut codecs = Vec::new();
+        match document["order"].as_str() {
+            Some("C") => {}
+            Some("F") => codecs.push(Codec::new("transpose", json!({"order": "F"}))),
+            _ => {
+                return Err(malformed(format_args!(
+                    "its order {} is neither C nor F",
+                    brief(&document["order"])
+                )));
+            }
         }
-        let listed = parsed.filters.iter().flatten().chain(&parsed.compressor);
-        codecs.extend(listed.map(|codec| Codec::new(codec.id(), json!(codec.configuration()))));
-        let keys = ChunkKeyEncoding::new(V2ChunkKeyEncoding::new(parsed.dimension_separator));
+        let endian = if big_endian { "big" } else { "little" };
+        codecs.push(Codec::new("bytes", json!({"endian": endian})));
+        let filters = &document["filters"];
+        if !filters.is_null() && !filters.is_array() {
+            return Err(malformed("its filters are not a list"));
+        }
+        for filter in json::items(filters) {
+            codecs.push(Codec::version_2(filter)?);
+        }
+        if !document["compressor"].is_null() {
+            codecs.push(Codec::version_2(&document["compressor"])?);
+        }
+        let rank = description.shape().len();
+        let keys = ChunkKeys::version_2(&document["dimension_separator"], rank)?;
         Ok(Self {
             description,
             keys,
@@ -133,34 +164,18 @@ impl Metadata {
             &grid["configuration"]["chunk_shape"],
             dtype,
         )?;
-        let mut fields = document.as_object().cloned().unwrap_or_default();
-        fields.retain(|_, value| !value.is_null());
-        fields.insert("fill_value".into(), 0.into());
-        let parsed = ArrayMetadataV3::deserialize(Value::Object(fields)).map_err(malformed)?;
-        let extensions = parsed
-            .additional_fields
-            .iter()
-            .filter(|(_, field)| field.must_understand());
-        let transformers = parsed.storage_transformers.iter().map(MetadataV3::name);
-        if let Some(name) = extensions
-            .map(|(name, _)| name.as_str())
-            .chain(transformers)
-            .next()
-        {
-            fail!(
-                Unsupported,
-                "it needs the extension '{name}', which is not supported; rewrite it without"
-            );
+        check_settings("chunk grid", &grid["configuration"], &["chunk_shape"])?;
+        if document["node_type"] != "array" {
+            return Err(malformed(format_args!(
+                "its node_type {} is neither array nor group",
+                brief(&document["node_type"])
+            )));
         }
-        let keys =
-            ChunkKeyEncoding::from_metadata(&parsed.chunk_key_encoding).map_err(malformed)?;
-        if !["default", "v2"].contains(&parsed.chunk_key_encoding.name()) {
-            fail!(
-                Unsupported,
-                "its chunk key encoding '{}' is not supported",
-                parsed.chunk_key_encoding.name()
-            );
+        check_extensions(document, &ARRAY_FIELDS)?;
+        if let Some(transformer) = json::items(&document["storage_transformers"]).first() {
+            return Err(needs_extension(name_of(transformer).unwrap_or_default()));
         }
+        let keys = ChunkKeys::version_3(&document["chunk_key_encoding"])?;
         Ok(Self {
             description,
             keys,
@@ -195,7 +210,7 @@ fn describe(
     }
     unit.check_limits()?;
     let fill = &document["fill_value"];
-    description.fill = fill_value(fill, dtype).ok_or_else(|| {
+    description.fill = fill::parse(fill, dtype).ok_or_else(|| {
         malformed(format_args!(
             "its fill_value {} is not a {dtype}",
             brief(fill)
@@ -204,24 +219,43 @@ fn describe(
     Ok(description)
 }
 
-fn fill_value(fill: &Value, dtype: Dtype) -> Option<Vec<u8>> {
-    // Writers are loose about the JSON type: 0.0 for an integer, 1 for a bool, 0 for a complex number.
-    let fill = match (dtype.kind(), fill.as_f64()) {
-        _ if fill.is_null() => return Some(vec![0; dtype.size()]),
-        ('b', Some(number)) => json!(number != 0.0),
-        ('i' | 'u', Some(number)) if fill.is_f64() && number as i64 as f64 == number => {
-            json!(number as i64)
-        }
-        ('c', _) if !fill.is_array() => json!([fill, 0]),
-        _ => fill.clone(),
+/// The name of a Zarr 3 extension, which is an object or, without settings, a bare string.
+pub(super) fn name_of(extension: &Value) -> Option<&str> {
+    extension.get("name").unwrap_or(extension).as_str()
+}
+
+/// Refuses a Zarr 3 document with a field beyond `known`, unless the field says that it is optional.
+pub(super) fn check_extensions(document: &Value, known: &[&str]) -> Result<()> {
+    const COMMON: [&str; 3] = ["zarr_format", "node_type", "attributes"];
+    let Some(fields) = document.as_object() else {
+        return Ok(());
     };
-    let data_type = DataType::from_metadata(&MetadataV3::new(dtype.name())).ok()?;
-    Some(
-        data_type
-            .fill_value_v3(&FillValueMetadata::deserialize(fill).ok()?)
-            .ok()?
-            .as_ne_bytes()
-            .to_vec(),
+    for (name, value) in fields {
+        let is_known = COMMON.contains(&name.as_str()) || known.contains(&name.as_str());
+        if !is_known && !value.is_null() && value["must_understand"] != false {
+            return Err(needs_extension(name));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check_settings(owner: &str, settings: &Value, known: &[&str]) -> Result<()> {
+    let Some(settings) = settings.as_object() else {
+        return Ok(());
+    };
+    match settings.keys().find(|name| !known.contains(&name.as_str())) {
+        Some(name) => fail!(
+            Unsupported,
+            "its {owner} has the setting '{name:.100}', which is not supported; rewrite it without"
+        ),
+        None => Ok(()),
+    }
+}
+
+fn needs_extension(name: &str) -> Error {
+    error!(
+        Unsupported,
+        "it needs the extension '{name:.100}', which is not supported; rewrite it without"
     )
 }
 
@@ -241,6 +275,6 @@ pub(super) fn malformed(cause: impl Display) -> Error {
     )
 }
 
-fn brief(value: &Value) -> String {
+pub(super) fn brief(value: &Value) -> String {
     format!("{:.100}", value.to_string())
 }

@@ -1,5 +1,10 @@
 //! The `sharding_indexed` codec: inner chunks in any order, and an offset and a length for each.
+//!
+//! A shard that is a stored object is read one inner chunk at a time, through its cached index, and
+//! is rebuilt by copying the inner chunks that did not change ([`Shards`]). A shard inside another
+//! codec can only be decoded as a whole ([`WholeShard`]).
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io::SeekFrom;
 use std::ops::Range;
@@ -14,9 +19,8 @@ use crate::format::ranges::{IndexCache, Object};
 use crate::format::{ChangedChunks, Description, Located, StoredChunks, json};
 use crate::index::{Dtype, Grid, Placement, Position, Region, Selection, element_count, fill};
 use crate::limits::MAX_CHUNKS_PER_OBJECT;
-use crate::storage::{ObjectWriter, Part, Storage, Version};
+use crate::storage::{Fetched, ObjectWriter, Part, Storage, Version};
 
-const INDEX_CACHE_BYTES: usize = 16 << 20;
 const ABSENT: [u64; 2] = [u64::MAX; 2];
 
 /// The offset and length of each inner chunk, in C order.
@@ -33,6 +37,7 @@ struct Layout {
 
 impl Layout {
     fn new(codec: &Codec, shape: &[u64]) -> Result<Self> {
+        codec.check_settings(&["chunk_shape", "codecs", "index_codecs", "index_location"])?;
         let divides = |inner: &Position| {
             inner.len() == shape.len()
                 && shape
@@ -65,8 +70,9 @@ impl Layout {
             .ok_or_else(|| codec.misconfigured("index_codecs"))? as u64;
         let index_first = match codec.settings["index_location"].as_str() {
             Some("start") => true,
-            Some("end") | None => false,
-            Some(_) => return Err(codec.misconfigured("index_location")),
+            Some("end") => false,
+            None if codec.settings["index_location"].is_null() => false,
+            _ => return Err(codec.misconfigured("index_location")),
         };
         Ok(Self {
             grid,
@@ -89,12 +95,10 @@ impl Layout {
             );
         }
         let mut index = vec![[0; 2]; self.count()];
-        let decoded = self
-            .index_chain
-            .decode(bytes, bytemuck::cast_slice_mut(&mut index));
-        decoded
-            .map(|()| index)
-            .map_err(|error| error.within("the shard's index"))
+        self.index_chain
+            .decode(bytes, bytemuck::cast_slice_mut(&mut index))
+            .map_err(|error| error.within("the shard's index"))?;
+        Ok(index)
     }
 
     /// Where inner chunks may lie in a shard of `len` bytes, which is at least its index.
@@ -110,25 +114,25 @@ impl Layout {
     fn write(
         &self,
         name: &str,
-        sink: &mut dyn ObjectWriter,
+        out: &mut dyn ObjectWriter,
         mut write_chunk: impl FnMut(usize, &mut dyn ObjectWriter) -> Result<Option<u64>>,
     ) -> Result<()> {
         let mut offset = if self.index_first {
-            sink.seek(SeekFrom::Start(self.index_len)).at(name)?
+            out.seek(SeekFrom::Start(self.index_len)).at(name)?
         } else {
             0
         };
         let mut index = vec![ABSENT; self.count()];
         for (number, entry) in index.iter_mut().enumerate() {
-            if let Some(len) = write_chunk(number, sink)? {
+            if let Some(len) = write_chunk(number, out)? {
                 *entry = [offset, len];
                 offset += len;
             }
         }
         if self.index_first {
-            sink.rewind().at(name)?;
+            out.rewind().at(name)?;
         }
-        sink.write_all(&self.index_chain.encode(bytemuck::cast_slice(&index))?)
+        out.write_all(&self.index_chain.encode(bytemuck::cast_slice(&index))?)
             .at(name)
     }
 }
@@ -154,6 +158,9 @@ struct Loaded {
     body: Range<u64>,
 }
 
+/// A version of a shard, and its index or what is wrong with that.
+type Found = (Version, Result<Arc<Loaded>>);
+
 /// Shards that are stored objects, and so are read and rebuilt by inner chunk.
 pub(super) struct Shards {
     layout: Layout,
@@ -161,7 +168,7 @@ pub(super) struct Shards {
     order: Vec<usize>,
     /// The dataset's inner chunks, by shard.
     chunks: Grid,
-    indexes: IndexCache<String, Result<Loaded>>,
+    indexes: IndexCache<String, Loaded>,
     /// Threads that miss the same index wait for one request.
     loading: [Mutex<()>; 64],
     hasher: RandomState,
@@ -195,29 +202,22 @@ impl Shards {
             sharding,
             &order.iter().map(|&axis| outer[axis]).collect::<Position>(),
         )?;
-        order
-            .iter()
-            .zip(&layout.grid.cell)
-            .for_each(|(&axis, &len)| description.grid.cell[axis] = len);
+        for (&axis, &len) in order.iter().zip(&layout.grid.cell) {
+            description.grid.cell[axis] = len;
+        }
         let factors = Grid::new(&outer, &description.grid.cell).cells().shape();
         let chunks = Grid::new(&description.grid.cells().shape(), &factors);
         description.chunks_per_object = Some(factors);
-        let (indexes, loading) = (
-            IndexCache::new(INDEX_CACHE_BYTES),
-            std::array::from_fn(|_| Mutex::new(())),
-        );
         let inner = [before, &Codec::list(&sharding.settings["codecs"])].concat();
-        Ok(Some((
-            Self {
-                layout,
-                order,
-                chunks,
-                indexes,
-                loading,
-                hasher: RandomState::new(),
-            },
-            inner,
-        )))
+        let shards = Self {
+            layout,
+            order,
+            chunks,
+            indexes: IndexCache::default(),
+            loading: std::array::from_fn(|_| Mutex::new(())),
+            hasher: RandomState::new(),
+        };
+        Ok(Some((shards, inner)))
     }
 
     /// The place of a chunk in its shard's index.
@@ -230,102 +230,90 @@ impl Shards {
         self.layout.grid.cells().number_of(&within) as usize
     }
 
-    /// Reads the index, unless another thread has just put one other than `outdated` in the cache.
+    /// The cached index, if its version `is_usable`, and otherwise the stored one. `None` if the
+    /// shard is absent.
     fn load(
         &self,
         storage: &dyn Storage,
-        key: &String,
-        outdated: Option<&Version>,
-    ) -> Result<Option<(Version, Arc<Result<Loaded>>)>> {
+        key: &str,
+        is_usable: impl Fn(&Version) -> bool,
+    ) -> Result<Option<Found>> {
         let _turn = self.loading[self.hasher.hash_one(key) as usize % self.loading.len()].lock();
-        if let Some(cached) = self
-            .indexes
-            .latest(key)
-            .filter(|(version, _)| Some(version) != outdated)
+        let key = key.to_owned();
+        if let Some((version, loaded)) = self.indexes.latest(&key)
+            && is_usable(&version)
         {
-            return Ok(Some(cached));
+            return Ok(Some((version, Ok(loaded))));
         }
-        let Layout {
-            index_len,
-            index_first,
-            ..
-        } = self.layout;
-        let part = if index_first {
+        let index_len = self.layout.index_len;
+        let part = if self.layout.index_first {
             Part::Range(0..index_len)
         } else {
             Part::Tail(index_len)
         };
-        let Some(fetched) = storage.get(key, part)? else {
+        let Some(Fetched { bytes, stat }) = storage.get(&key, part)? else {
             return Ok(None);
         };
-        let index = self.layout.decode_index(&fetched.bytes);
-        let loaded = index.map(|index| Loaded {
-            index,
-            body: self.layout.body(fetched.stat.len.max(index_len)),
-        });
-        let version = fetched.stat.version;
-        let loaded = match loaded {
-            Ok(_) => self
-                .indexes
-                .insert(key.clone(), version.clone(), loaded, fetched.bytes.len()),
-            Err(_) => {
-                self.indexes.remove(key);
-                Arc::new(loaded)
+        let loaded = match self.layout.decode_index(&bytes) {
+            Ok(index) => {
+                let body = self.layout.body(stat.len.max(index_len));
+                let (version, loaded) = (stat.version.clone(), Loaded { index, body });
+                Ok(self.indexes.insert(key, version, loaded, bytes.len()))
+            }
+            Err(error) => {
+                self.indexes.remove(&key);
+                Err(error)
             }
         };
-        Ok(Some((version, loaded)))
+        Ok(Some((stat.version, loaded)))
     }
 
     pub(super) fn fetch(
         &self,
         storage: &dyn Storage,
-        key: &String,
+        key: &str,
         chunks: &[Position],
         at_most: u64,
     ) -> Result<StoredChunks> {
-        let attempt = |outdated: Option<&Version>| {
-            let Some((version, loaded)) = self.load(storage, key, outdated)? else {
-                return Ok(Ok(StoredChunks {
-                    version: None,
-                    chunks: vec![Ok(None); chunks.len()],
-                }));
+        // The first attempt trusts the cached index. If the shard has changed, the second reads it.
+        let mut outdated = None;
+        loop {
+            let is_usable = |version: &Version| Some(version) != outdated.as_ref();
+            let Some((version, loaded)) = self.load(storage, key, is_usable)? else {
+                return Ok(StoredChunks::absent(chunks.len()));
             };
             let object = Object {
                 storage,
                 key,
                 version: &version,
             };
-            Result::<_>::Ok(
-                self.read(object, &loaded, chunks, at_most)
-                    .map_err(|error| (error, version.clone())),
-            )
-        };
-        match attempt(None)? {
-            Err((error, version)) if error.kind() == Kind::Conflict => attempt(Some(&version))?,
-            outcome => outcome,
+            match self.read(object, &loaded, chunks, at_most) {
+                Err(error) if error.kind() == Kind::Conflict && outdated.is_none() => {
+                    outdated = Some(version);
+                }
+                outcome => return outcome,
+            }
         }
-        .map_err(|(error, _)| error)
     }
 
     fn read(
         &self,
         object: Object,
-        loaded: &Result<Loaded>,
+        loaded: &Result<Arc<Loaded>>,
         chunks: &[Position],
         at_most: u64,
     ) -> Result<StoredChunks> {
-        let locate = |chunk: &Position| {
-            let Loaded { index, body } = loaded.as_ref().map_err(Clone::clone)?;
-            range_of(index[self.number_of(chunk)], body, at_most)
-        };
-        let named = |error: crate::Error| error.within(object.storage.address(object.key));
-        let places: Vec<_> = chunks
-            .iter()
-            .map(|chunk| locate(chunk).map_err(named))
-            .collect();
-        let is_idle = places.iter().flatten().all(Option::is_none);
+        let mut places = Vec::with_capacity(chunks.len());
+        for chunk in chunks {
+            let place = match loaded {
+                Ok(loaded) => range_of(loaded.index[self.number_of(chunk)], &loaded.body, at_most),
+                Err(error) => Err(error.clone()),
+            };
+            places.push(place.map_err(|error| error.within(object.storage.address(object.key))));
+        }
         // With nothing to read, nothing else would show that a cached index is out of date.
-        if is_idle && object.storage.version(object.key)?.as_ref() != Some(object.version) {
+        let reads_nothing = places.iter().flatten().all(Option::is_none);
+        if reads_nothing && object.storage.version(object.key)?.as_ref() != Some(object.version) {
             return Err(object.changed());
         }
         Ok(StoredChunks {
@@ -334,81 +322,74 @@ impl Shards {
         })
     }
 
+    /// Whether `changed` holds every chunk of its shard that lies within the array.
+    fn covers_shard(&self, changed: &[Position]) -> bool {
+        let first = Region::from_ranges(changed[0].iter().map(|&at| at..at + 1));
+        let shard = self.chunks.cells_of(&first).start;
+        self.chunks.region(&shard).count() == changed.len() as u64
+    }
+
+    /// The index of exactly this version.
+    fn index_of(&self, object: Object) -> Result<Arc<Loaded>> {
+        let Object { storage, key, .. } = object;
+        match self.load(storage, key, |version| version == object.version)? {
+            Some((version, loaded)) if version == *object.version => {
+                loaded.map_err(|error| error.within(storage.address(key)))
+            }
+            _ => Err(object.changed()),
+        }
+    }
+
     pub(super) fn assemble(
         &self,
         storage: &dyn Storage,
         old: &Located,
         changed: &dyn ChangedChunks,
         at_most: u64,
-        sink: &mut dyn ObjectWriter,
+        out: &mut dyn ObjectWriter,
     ) -> Result<()> {
-        let (key, indexes) = (&old.key, changed.indexes());
-        let name = storage.address(key);
-        let shard = self
-            .chunks
-            .cells_of(&Region::from_ranges(
-                indexes[0].iter().map(|&at| at..at + 1),
-            ))
-            .start;
-        let is_covered = self.chunks.region(&shard).count() == indexes.len() as u64;
-        let object = old
-            .version
-            .as_ref()
-            .filter(|_| !is_covered)
-            .map(|version| Object {
+        let (key, name) = (old.key.as_str(), storage.address(&old.key));
+        let mut kept = None;
+        if let Some(version) = &old.version
+            && !self.covers_shard(changed.indexes())
+        {
+            let object = Object {
                 storage,
                 key,
                 version,
-            });
-        let loaded = object.map(|object| {
-            let cached = self.indexes.latest(key).map(|(version, _)| version);
-            let found = self.load(
-                storage,
-                key,
-                cached.as_ref().filter(|version| *version != object.version),
-            )?;
-            found
-                .filter(|(version, _)| version == object.version)
-                .map(|it| it.1)
-                .ok_or_else(|| object.changed())
-        });
-        let loaded = loaded.transpose()?;
-        let kept = loaded
-            .as_deref()
-            .map(|it| it.as_ref().map_err(|error| error.clone().within(&name)))
-            .transpose()?;
+            };
+            kept = Some((object, self.index_of(object)?));
+        }
+        let copy = |range: Range<u64>, out: &mut dyn ObjectWriter| match &kept {
+            Some((object, _)) => object.copy(range, out),
+            None => Ok(()),
+        };
+        // Each changed chunk's place in the index, and its number in `changed`.
+        let numbers = changed.indexes().iter().map(|chunk| self.number_of(chunk));
+        let changes: BTreeMap<usize, usize> = numbers.zip(0..).collect();
 
-        let mut fresh: Vec<_> = indexes
-            .iter()
-            .map(|chunk| self.number_of(chunk))
-            .zip(0..)
-            .collect();
-        fresh.sort_unstable();
-        let mut fresh = fresh.into_iter().peekable();
         // Untouched chunks that follow one another are copied as one range.
         let mut uncopied = 0..0;
         let last = self.layout.count() - 1;
-        self.layout.write(&name, sink, |number, sink| {
-            let mut copy = |range| object.map_or(Ok(()), |object| object.copy(range, sink));
-            if let Some((_, change)) = fresh.next_if(|(place, _)| *place == number) {
-                copy(std::mem::take(&mut uncopied))?;
+        self.layout.write(&name, out, |number, out| {
+            if let Some(&change) = changes.get(&number) {
+                copy(std::mem::take(&mut uncopied), out)?;
                 let bytes = changed.encoded(change)?;
-                return sink
-                    .write_all(&bytes)
-                    .at(&name)
-                    .map(|()| Some(bytes.len() as u64));
+                out.write_all(&bytes).at(&name)?;
+                return Ok(Some(bytes.len() as u64));
             }
-            let range = kept.map_or(Ok(None), |kept| {
-                range_of(kept.index[number], &kept.body, at_most)
-            });
-            let range = range.map_err(|error| error.within(&name))?;
+            let Some((_, loaded)) = &kept else {
+                return Ok(None);
+            };
+            let range = range_of(loaded.index[number], &loaded.body, at_most)
+                .map_err(|error| error.within(&name))?;
             match &range {
                 Some(range) if range.start == uncopied.end => uncopied.end = range.end,
-                Some(range) => copy(std::mem::replace(&mut uncopied, range.clone()))?,
+                Some(range) => copy(std::mem::replace(&mut uncopied, range.clone()), out)?,
                 None => {}
             }
             if number == last {
-                copy(uncopied.clone())?;
+                copy(uncopied.clone(), out)?;
             }
             Ok(range.map(|range| range.end - range.start))
         })
@@ -479,13 +460,12 @@ impl WholeShard {
     pub(super) fn encode(&self, all: &[u8]) -> Result<Vec<u8>> {
         let mut shard = std::io::Cursor::new(Vec::new());
         let mut voxels = vec![0; all.len() / self.layout.count()];
-        self.layout.write("a shard", &mut shard, |number, sink| {
+        self.layout.write("a shard", &mut shard, |number, out| {
             let (whole, part) = self.placements(number);
             whole.copy(all, &part, &mut voxels);
             let bytes = self.inner.encode(&voxels)?;
-            sink.write_all(&bytes)
-                .at("a shard")
-                .map(|()| Some(bytes.len() as u64))
+            out.write_all(&bytes).at("a shard")?;
+            Ok(Some(bytes.len() as u64))
         })?;
         Ok(shard.into_inner())
     }

@@ -2,13 +2,40 @@
 
 use serde_json::{Value, json};
 
-use super::{Documents, Level, Multiscale, NewImage, not_multiscale, object, parent, xyz};
+use super::{INFO, resolution};
 use crate::error::{Result, fail};
-use crate::format::precomputed::resolution;
-use crate::index::Axis;
+use crate::format::create::{
+    Creator, Documents, Grouping, Layers, Level, Multiscale, NewImage, not_multiscale, object, xyz,
+};
+use crate::format::json;
+use crate::format::metadata::parent;
+use crate::index::{Axis, Dtype};
 use crate::storage::join;
 
-pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
+pub(super) const CREATOR: Creator = Creator {
+    name: "precomputed",
+    marks: &[(INFO, &["scales"])],
+    ending: None,
+    codecs: &["none", "compressed_segmentation", "png"],
+    lacks: &[
+        Dtype::Bool,
+        Dtype::F16,
+        Dtype::C64,
+        Dtype::C128,
+        Dtype::F64,
+        Dtype::I64,
+    ],
+    lowest_voxel: Some(i32::MIN as i64),
+    has_fill_value: false,
+    has_voxel_size: true,
+    ome_versions: &[],
+    grouping: Grouping::None,
+    layers: Layers::None,
+    describe,
+    set_level,
+};
+
+fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
     let mut scale = json!({"chunk_sizes": [xyz(&image.chunk)], "encoding": image.codec.name});
     match image.codec.name {
         "none" => scale["encoding"] = json!("raw"),
@@ -26,10 +53,10 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         "@type": "neuroglancer_multiscale_volume",
         "type": if image.is_labels { "segmentation" } else { "image" },
         "data_type": image.dtype.name(),
-        "num_channels": image.channels(),
+        "num_channels": image.channel_count(),
         "scales": [scale],
     });
-    documents.set(&join(root, "info"), &info)?;
+    documents.set(&join(root, INFO), &info)?;
     Ok(join(root, &name))
 }
 
@@ -59,16 +86,12 @@ fn place(scale: &mut Value, resolution: &[f64], axes: &[Axis], factors: &[u64]) 
     name
 }
 
-pub(super) fn set_level(
-    image: &Multiscale,
-    documents: &mut Documents,
-    level: &Level,
-) -> Result<String> {
+fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
     let mut root = parent(&image.levels[0]);
-    while !root.is_empty() && documents.storage().stat(&join(root, "info"))?.is_none() {
+    while !root.is_empty() && documents.storage().stat(&join(root, INFO))?.is_none() {
         root = parent(root);
     }
-    let mut info = documents.require(&join(root, "info"))?;
+    let mut info = documents.require(&join(root, INFO))?;
     let Some(scales) = info["scales"].as_array_mut() else {
         return not_multiscale();
     };
@@ -99,16 +122,17 @@ pub(super) fn set_level(
         json!(xyz(level.shape)),
     );
     let key = if let Some(key) = existing {
-        if scale.get("voxel_offset").unwrap_or(&json!([0, 0, 0]))
-            != &voxel_offset(axes, level.factors)
-        {
+        let offset = scale
+            .get("voxel_offset")
+            .map_or(json!([0, 0, 0]), json::with_whole_numbers);
+        if offset != voxel_offset(axes, level.factors) {
             fail!(
                 Unsupported,
                 "the voxel_offset of scale {} does not follow from the finest; remove that scale",
                 scale["key"]
             );
         }
-        if scale["size"] != size && !scale["sharding"].is_null() {
+        if json::with_whole_numbers(&scale["size"]) != size && !scale["sharding"].is_null() {
             fail!(
                 Unsupported,
                 "the sharded scale {} cannot change its size; import into a new store",
@@ -124,11 +148,13 @@ pub(super) fn set_level(
         scale["chunk_sizes"] = json!([scale["chunk_sizes"][0]]);
         if let Some(entries) = scale.as_object_mut() {
             entries.shift_remove("sharding");
+            entries.shift_remove("locked");
         }
         if find(scales, &key).is_none() {
             scales.push(scale);
         }
         key
     };
-    documents.set(&join(root, "info"), &info).map(|()| key)
+    documents.set(&join(root, INFO), &info)?;
+    Ok(key)
 }

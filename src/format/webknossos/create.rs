@@ -2,63 +2,62 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    Documents, Level, Multiscale, NewImage, file_name, not_multiscale, numbers, object, parent, xyz,
-};
+use super::largest_id::raise_id;
+use super::{PROPERTIES, mag_name, unknown_version};
 use crate::error::{Result, error, fail};
-use crate::format::webknossos::{PROPERTIES, mag_name, raise_id};
+use crate::format::create::{
+    Creator, Documents, Grouping, Layers, Level, Multiscale, NewImage, not_multiscale, object, xyz,
+};
+use crate::format::description::later_version;
+use crate::format::json::{self, numbers};
+use crate::format::metadata::{file_name, parent};
+use crate::format::wkw::{self, HEADER};
 use crate::index::{Dtype, Unit};
 use crate::storage::{Part, Storage, join};
 
-const HEADER: &str = "header.wkw";
+pub(super) const CREATOR: Creator = Creator {
+    name: "wkw",
+    marks: &[(PROPERTIES, &["dataLayers"])],
+    ending: Some("wkw"),
+    codecs: &["lz4", "none"],
+    lacks: &[Dtype::Bool, Dtype::F16, Dtype::C64, Dtype::C128],
+    lowest_voxel: Some(0),
+    has_fill_value: false,
+    has_voxel_size: true,
+    ome_versions: &[],
+    grouping: Grouping::Cubes,
+    layers: Layers::Listed,
+    describe,
+    set_level,
+};
 
-pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
+fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
     let (mag, block) = (xyz(&image.mag), xyz(&image.chunk)[0]);
     let cube = image.shard.as_ref().map_or(block, |cube| xyz(cube)[0]);
-    let types = {
-        use Dtype::*;
-        [U8, U16, U32, U64, F32, F64, I8, I16, I32, I64]
-    };
-    let Ok(voxel_bytes) = u8::try_from(image.channels() * image.dtype.size() as u64) else {
-        fail!(
-            Unsupported,
-            "WKW holds at most 255 bytes of channels in a voxel; choose another --format"
-        );
-    };
-    let mut header = b"WKW\x01".to_vec();
-    header.extend([
-        (block.ilog2() | (cube / block).ilog2() << 4) as u8,
-        if image.codec.name == "none" { 1 } else { 2 },
-        types
-            .iter()
-            .position(|dtype| *dtype == image.dtype)
-            .map_or(0, |number| number as u8 + 1),
-        voxel_bytes,
-    ]);
-    header.resize(16, 0);
+    let is_compressed = image.codec.name != "none";
+    let header = wkw::new_header(
+        [block, cube],
+        is_compressed,
+        image.dtype,
+        image.channel_count(),
+    )?;
     let key = join(root, &format!("{}/{}", image.layer, mag_name(&mag)));
     documents.set_bytes(&join(&key, HEADER), header)?;
 
-    let (size, offsets) = (
-        xyz(&image.shape),
-        image
-            .axes
-            .iter()
-            .map(|axis| axis.voxel_offset)
-            .collect::<Vec<_>>(),
-    );
+    let size = xyz(&image.shape);
+    let offsets: Vec<_> = image.axes.iter().map(|axis| axis.voxel_offset).collect();
     let mut layer = json!({
         "name": image.layer,
         "category": if image.is_labels { "segmentation" } else { "color" },
         "boundingBox": {"topLeft": xyz(&offsets), "width": size[0], "height": size[1], "depth": size[2]},
-        "elementClass": match (image.dtype, image.channels()) {
+        "elementClass": match (image.dtype, image.channel_count()) {
             (Dtype::U8, 3) => "uint24",
             (Dtype::F32, _) => "float",
             (Dtype::F64, _) => "double",
             (dtype, _) => dtype.name(),
         },
         "dataFormat": "wkw",
-        "numChannels": image.channels(),
+        "numChannels": image.channel_count(),
         "mags": [{
             "mag": mag,
             "path": format!("./{}/{}", image.layer, mag_name(&mag)),
@@ -74,6 +73,14 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         let scale = json!({"factor": voxel, "unit": "nanometer"});
         json!({"version": 1, "id": {"name": file_name(root), "team": ""}, "scale": scale, "dataLayers": []})
     });
+    if let Some(version) = unknown_version(&properties) {
+        fail!(
+            Unsupported,
+            "{}: no layer can be added, because {}; give a new DEST",
+            documents.storage().address(root),
+            later_version(version)
+        );
+    }
     let scale = &properties["scale"];
     let unit = scale["unit"]
         .as_str()
@@ -101,9 +108,8 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
     };
     layers.retain(|other| other["name"] != image.layer);
     layers.push(layer);
-    documents
-        .set(&join(root, PROPERTIES), &properties)
-        .map(|()| key)
+    documents.set(&join(root, PROPERTIES), &properties)?;
+    Ok(key)
 }
 
 /// The x,y,z factors that the directory of a level is named after.
@@ -118,6 +124,14 @@ fn mag_of(level: &str) -> Result<Vec<u64>> {
         Ok(mag @ [_, _, _]) => Ok(mag.to_vec()),
         _ => not_multiscale(),
     }
+}
+
+/// The mag that is `factors` (x,y,z) coarser than the level at `finest`.
+fn coarser_mag(finest: &str, factors: &[u64]) -> Result<Vec<u64>> {
+    let pairs = mag_of(finest)?.into_iter().zip(factors);
+    Ok(pairs
+        .map(|(own, factor)| own.saturating_mul(*factor))
+        .collect())
 }
 
 /// Lets `edit` change the properties' entry for the layer that `level` lies in, if there is one.
@@ -138,23 +152,20 @@ fn edit_layer(
         return Ok(false);
     };
     edit(layer)?;
-    documents.set(&key, &properties).map(|()| true)
+    documents.set(&key, &properties)?;
+    Ok(true)
 }
 
 /// Lists the mag that is `factors` (x,y,z) coarser than `finest` and gives its name, if that lies in
 /// a webKnossos dataset.
-pub(super) fn add_mag(
+pub(in crate::format) fn add_mag(
     documents: &mut Documents,
     finest: &str,
     factors: &[u64],
 ) -> Result<Option<String>> {
     let mut name = None;
     edit_layer(documents, finest, |layer| {
-        let mag: Vec<_> = mag_of(finest)?
-            .iter()
-            .zip(factors)
-            .map(|(own, factor)| own.saturating_mul(*factor))
-            .collect();
+        let mag = coarser_mag(finest, factors)?;
         let (list, field) = if layer["mags"].is_array() {
             ("mags", "mag")
         } else {
@@ -172,7 +183,10 @@ pub(super) fn add_mag(
                 mag_name(&mag)
             ));
         }
-        if mags.iter().all(|other| other[field] != entry[field]) {
+        if mags
+            .iter()
+            .all(|other| json::with_whole_numbers(&other[field]) != entry[field])
+        {
             mags.push(entry);
         }
         name = Some(mag_name(&mag));
@@ -181,11 +195,7 @@ pub(super) fn add_mag(
     Ok(name)
 }
 
-pub(super) fn set_level(
-    image: &Multiscale,
-    documents: &mut Documents,
-    level: &Level,
-) -> Result<String> {
+fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
     let finest = &image.levels[0];
     if level.number == 0 {
         // All mags share the layer's box, which only ever grows along z.
@@ -196,7 +206,8 @@ pub(super) fn set_level(
             .saturating_mul(mag[2] as i64);
         let is_listed = edit_layer(documents, finest, |layer| {
             let bounds = object(layer.get_mut("boundingBox"))?;
-            bounds["depth"] = json!(end.saturating_sub(bounds["topLeft"][2].as_i64().unwrap_or(0)));
+            bounds["depth"] =
+                json!(end.saturating_sub(json::whole(&bounds["topLeft"][2]).unwrap_or(0) as i64));
             Ok(())
         })?;
         if !is_listed {
@@ -210,18 +221,17 @@ pub(super) fn set_level(
         return Ok(key.clone());
     }
     let factors = xyz(level.factors);
-    let mag: Vec<_> = mag_of(finest)?
-        .iter()
-        .zip(&factors)
-        .map(|(own, factor)| own.saturating_mul(*factor))
-        .collect();
+    let mag = coarser_mag(finest, &factors)?;
     let key = join(parent(finest), &mag_name(&mag));
     let header = documents
         .storage()
         .get(&join(finest, HEADER), Part::Range(0..16))?;
     let header = header.ok_or_else(|| error!(NotFound, "its {HEADER} is missing; restore it"))?;
     documents.set_bytes(&join(&key, HEADER), header.bytes.to_vec())?;
-    add_mag(documents, finest, &factors)?.map_or_else(not_multiscale, |_| Ok(key))
+    match add_mag(documents, finest, &factors)? {
+        Some(_) => Ok(key),
+        None => not_multiscale(),
+    }
 }
 
 /// Sees that the `largestSegmentId` of the layer that `level` lies in, if known, is at least `id`.
@@ -230,7 +240,8 @@ pub(crate) fn raise_largest_id(documents: &mut Documents, level: &str, id: u64) 
         raise_id(layer, id);
         Ok(())
     };
-    edit_layer(documents, level, raise).map(drop)
+    edit_layer(documents, level, raise)?;
+    Ok(())
 }
 
 /// The layers that the dataset at `root` lists.

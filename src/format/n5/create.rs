@@ -2,16 +2,35 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    Codec, Documents, Level, Multiscale, NewImage, coarser_placement, file_name, parent, reversed,
-};
+use super::calibration::lists_fastest_first;
+use super::{ATTRIBUTES, imagej};
 use crate::error::Result;
-use crate::index::{Axis, Scale};
+use crate::format::create::{
+    Codec, Creator, Documents, Grouping, Layers, Level, Multiscale, NewImage, coarser_placement,
+    reversed,
+};
+use crate::format::metadata::{file_name, parent};
+use crate::format::{json, ome};
+use crate::index::{Axis, Dtype, Scale};
 use crate::storage::join;
 
-const ATTRIBUTES: &str = "attributes.json";
+pub(super) const CREATOR: Creator = Creator {
+    name: "n5",
+    marks: &[(ATTRIBUTES, &["n5", "blockSize"])],
+    ending: Some("n5"),
+    codecs: &["gzip", "zstd", "zlib", "blosc", "bzip2", "xz", "none"],
+    lacks: &[Dtype::Bool, Dtype::F16, Dtype::C64, Dtype::C128],
+    lowest_voxel: None,
+    has_fill_value: false,
+    has_voxel_size: true,
+    ome_versions: &[],
+    grouping: Grouping::None,
+    layers: Layers::Groups(|_, root, name, _| Ok(join(root, name))),
+    describe,
+    set_level,
+};
 
-pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
+fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
     let Codec { name, level } = image.codec;
     let compression = match name {
         "none" => json!({"type": "raw"}),
@@ -30,6 +49,7 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
         "compression": compression,
         "axes": image.axes.iter().rev().map(|axis| &axis.name).collect::<Vec<_>>(),
     });
+    // `pixelResolution` covers the last axes, as far as they share a unit.
     let last = &image.axes[image.axes.len() - 1];
     let plain = image
         .axes
@@ -84,11 +104,7 @@ fn transform(axes: &[Axis], factors: &[u64]) -> Value {
     json!({"axes": names, "scale": scale, "translate": translate, "units": units})
 }
 
-pub(super) fn set_level(
-    image: &Multiscale,
-    documents: &mut Documents,
-    level: &Level,
-) -> Result<String> {
+fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
     let key = image.numbered_key("s", level.number)?;
     let is_new = level.number >= image.levels.len();
     let finest = documents.require(&join(&image.levels[0], ATTRIBUTES))?;
@@ -99,12 +115,10 @@ pub(super) fn set_level(
     };
     dataset["dimensions"] = json!(reversed(level.shape));
     if level.number == 0 {
-        return documents
-            .set(&join(&key, ATTRIBUTES), &dataset)
-            .map(|()| key);
+        documents.set(&join(&key, ATTRIBUTES), &dataset)?;
+        return Ok(key);
     }
-    let own: Vec<u64> =
-        serde_json::from_value(finest["downsamplingFactors"].clone()).unwrap_or_default();
+    let own = json::integers(&finest["downsamplingFactors"]).unwrap_or_default();
     let factors = level.factors.iter().rev().enumerate();
     let factors: Vec<_> = factors
         .map(|(axis, factor)| factor.saturating_mul(*own.get(axis).unwrap_or(&1)))
@@ -117,10 +131,14 @@ pub(super) fn set_level(
         dataset["transform"] = transform(&image.finest.description().axes, level.factors);
     }
     if is_new {
-        documents.add(&join(&key, ATTRIBUTES), &dataset)
+        let axes = &image.finest.description().axes;
+        imagej::coarsen(&mut dataset, axes, level.factors, level.shape);
+        // Fiji repeats a level's OME transformations in the level itself.
+        ome::create::place_level(&finest, &mut dataset, &reversed(level.factors))?;
+        documents.add(&join(&key, ATTRIBUTES), &dataset)?;
     } else {
-        documents.set(&join(&key, ATTRIBUTES), &dataset)
-    }?;
+        documents.set(&join(&key, ATTRIBUTES), &dataset)?;
+    }
 
     let group_key = join(parent(&key), ATTRIBUTES);
     let Some(mut group) = documents.get(&group_key)? else {
@@ -130,10 +148,18 @@ pub(super) fn set_level(
     if let Some(transform) = dataset.get("transform") {
         listed["transform"] = transform.clone();
     }
+    let multiscale = &ome::section(&group)["multiscales"][0];
+    let in_list_order = if lists_fastest_first(multiscale) {
+        reversed(level.factors)
+    } else {
+        level.factors.to_vec()
+    };
+    ome::create::place_level(&multiscale["datasets"][0], &mut listed, &in_list_order)?;
     for (pointer, entry) in [
         ("/scales", json!(factors)),
         ("/downsamplingFactors", json!(factors)),
-        ("/multiscales/0/datasets", listed),
+        ("/multiscales/0/datasets", listed.clone()),
+        ("/ome/multiscales/0/datasets", listed),
     ] {
         if let Some(list) = group.pointer_mut(pointer).and_then(Value::as_array_mut)
             && list.len() == level.number
@@ -142,5 +168,6 @@ pub(super) fn set_level(
             list.push(entry);
         }
     }
-    documents.set(&group_key, &group).map(|()| key)
+    documents.set(&group_key, &group)?;
+    Ok(key)
 }

@@ -1,154 +1,185 @@
-//! OME-Zarr: 0.5 in Zarr 3, 0.4 in Zarr 2.
+//! New OME-Zarr images and levels: 0.5 or 0.6 in Zarr 3, and 0.4 in Zarr 2.
 
 use serde_json::{Value, json};
 
-use super::{
-    Codec, Documents, Format, Level, Multiscale, NewImage, coarser_placement, file_name,
-    not_multiscale, numbers, object, parent, wkw,
+use super::group::check_group;
+use crate::error::{Result, fail};
+use crate::format::create::{
+    Codec, Creator, Documents, Format, Grouping, Layers, Level, Multiscale, NewImage,
+    not_multiscale, object,
 };
-use crate::error::Result;
-use crate::index::{Axis, spatial_axes};
+use crate::format::description::later_version;
+use crate::format::metadata::{file_name, parent};
+use crate::format::{ome, webknossos};
+use crate::index::spatial_axes;
 use crate::storage::{Storage, join};
 
 const LABELS: &str = "labels";
 
-pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
+pub(in crate::format) const VERSION_3: Creator = Creator {
+    name: "zarr3",
+    marks: &[("zarr.json", &["zarr_format"])],
+    ending: None,
+    codecs: &["zstd", "gzip", "blosc", "none"],
+    lacks: &[],
+    lowest_voxel: None,
+    has_fill_value: true,
+    has_voxel_size: true,
+    ome_versions: &["0.5", "0.6"],
+    grouping: Grouping::Shards,
+    layers: Layers::Groups(|storage, root, name, is_labels| {
+        layer_key(storage, "zarr.json", root, name, is_labels)
+    }),
+    describe,
+    set_level,
+};
+
+pub(in crate::format) const VERSION_2: Creator = Creator {
+    name: "zarr2",
+    marks: &[(".zgroup", &["zarr_format"]), (".zarray", &["zarr_format"])],
+    ending: None,
+    codecs: &["zstd", "gzip", "zlib", "blosc", "bzip2", "none"],
+    lacks: &[],
+    lowest_voxel: None,
+    has_fill_value: true,
+    has_voxel_size: true,
+    ome_versions: &["0.4"],
+    grouping: Grouping::None,
+    layers: Layers::Groups(|storage, root, name, is_labels| {
+        layer_key(storage, ".zattrs", root, name, is_labels)
+    }),
+    describe,
+    set_level,
+};
+
+fn is_version_3(format: Format) -> bool {
+    format.name == VERSION_3.name
+}
+
+fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
     let path = if image.is_class { "s0" } else { "0" };
     let key = join(root, path);
-    let (scale, translation) = image.placement();
-    let mut multiscale = json!({
-        "name": file_name(root),
-        "axes": image.axes.iter().map(axis).collect::<Vec<_>>(),
-        "datasets": [{"path": path, "coordinateTransformations": transformations(&scale, &translation)}],
-    });
-    let mut attributes = json!({});
-    if image.format == Format::Zarr3 {
-        attributes["version"] = json!("0.5");
+    let holder = attributes_file(image.format);
+    let is_label = file_name(parent(root)) == LABELS;
+    let host = if is_label {
+        parent(parent(root))
     } else {
-        multiscale["version"] = json!("0.4");
-    }
-    attributes["multiscales"] = json!([multiscale]);
-    if image.is_labels {
-        attributes["image-label"] = if image.format == Format::Zarr3 {
-            json!({})
-        } else {
-            json!({"version": "0.4"})
-        };
-    }
-    if image.format == Format::Zarr3 {
+        parent(root)
+    };
+    let host = image_attributes(documents, host, holder);
+    let version = choose_version(image, host.as_ref(), is_label)?;
+    let section = ome::create::section(image, &version, file_name(root), path);
+    if is_version_3(image.format) {
         set(documents, &key, "zarr.json", &array3(image))?;
-        let group =
-            json!({"zarr_format": 3, "node_type": "group", "attributes": {"ome": attributes}});
-        set(documents, root, "zarr.json", &group)?;
+        let group = json!({"zarr_format": 3, "node_type": "group", "attributes": {"ome": section}});
+        set(documents, root, holder, &group)?;
     } else {
         set(documents, &key, ".zarray", &array2(image))?;
-        set(documents, root, ".zattrs", &attributes)?;
-        describe_group(documents, Format::Zarr2, root)?;
+        set(documents, root, holder, &section)?;
+        describe_group(documents, image.format, root)?;
     }
-    let is_integer = "iu".contains(image.dtype.kind());
-    if is_integer
-        && file_name(parent(root)) == LABELS
-        && is_image(documents, image.format, parent(parent(root)))
-    {
-        list_label(image.format, documents, root)?;
+    if is_label && host.is_some() && "iu".contains(image.dtype.kind()) {
+        list_label(image.format, &version, documents, root)?;
     }
     Ok(key)
 }
 
-/// The document that holds a group's attributes, and a JSON pointer to those of OME.
-fn ome_section(format: Format) -> (&'static str, &'static str) {
-    if format == Format::Zarr3 {
-        ("zarr.json", "/attributes/ome")
+/// All parts of one OME-Zarr have one version, so an image inside another, `host`, takes its 0.6.
+fn choose_version(image: &NewImage, host: Option<&Value>, is_label: bool) -> Result<String> {
+    if let Some(version) = host.and_then(ome::unknown_version).filter(|_| is_label) {
+        let reason = later_version(format_args!("OME-Zarr {version}"));
+        fail!(
+            Unsupported,
+            "labels cannot be added to this image, because {reason}; give a new DEST"
+        );
+    }
+    let inherited = host.and_then(|host| host["ome"]["version"].as_str());
+    let version = match (image.ome_version, inherited) {
+        (Some(chosen), _) => chosen,
+        (None, Some(version)) if version.starts_with("0.6") => "0.6",
+        _ => image.format.ome_versions[0],
+    };
+    Ok(version.to_owned())
+}
+
+/// The document that holds a group's attributes.
+fn attributes_file(format: Format) -> &'static str {
+    if is_version_3(format) {
+        "zarr.json"
     } else {
-        (".zattrs", "")
+        ".zattrs"
     }
 }
 
-fn is_image(documents: &mut Documents, format: Format, key: &str) -> bool {
-    let (name, section) = ome_section(format);
-    let group = documents.get(&join(key, name)).ok().flatten();
-    group.is_some_and(|group| group.pointer(&format!("{section}/multiscales")).is_some())
+/// The attributes of the group at `key`, which are in the file `holder`, if it is an OME-Zarr image.
+fn image_attributes(documents: &mut Documents, key: &str, holder: &str) -> Option<Value> {
+    let document = documents.get(&join(key, holder)).ok()??;
+    let attributes = if holder == "zarr.json" {
+        document["attributes"].clone()
+    } else {
+        document
+    };
+    let is_image = ome::section(&attributes).get("multiscales").is_some();
+    is_image.then_some(attributes)
 }
 
-/// Where the layer `name` of a Zarr or N5 store is, or goes. OME-Zarr has a group for an image's labels.
-pub(crate) fn layer_key(
+/// Where the layer `name` of a store is, or goes. OME-Zarr has a group for an image's labels.
+fn layer_key(
     storage: &dyn Storage,
-    format: Format,
+    holder: &str,
     root: &str,
     name: &str,
     is_labels: bool,
 ) -> Result<String> {
     let (plain, label) = (join(root, name), join(&join(root, LABELS), name));
-    let is_label = format != Format::N5
-        && is_image(&mut Documents::new(storage), format, root)
+    let is_label = image_attributes(&mut Documents::new(storage), root, holder).is_some()
         && (!storage.list(&label)?.is_empty() || (is_labels && storage.list(&plain)?.is_empty()));
     Ok(if is_label { label } else { plain })
 }
 
 /// Names the image at `root` in the labels group that it lies in, which is how viewers find it.
-fn list_label(format: Format, documents: &mut Documents, root: &str) -> Result<()> {
-    let ((name, section), key) = (ome_section(format), parent(root));
+fn list_label(format: Format, version: &str, documents: &mut Documents, root: &str) -> Result<()> {
+    let (holder, key) = (attributes_file(format), parent(root));
     describe_group(documents, format, key)?;
     let mut group = documents
-        .get(&join(key, name))?
+        .get(&join(key, holder))?
         .unwrap_or_else(|| json!({}));
-    if format == Format::Zarr3 && group.pointer(section).is_none() {
-        group["attributes"] = group
-            .get("attributes")
-            .filter(|own| own.is_object())
-            .cloned()
-            .unwrap_or_default();
-        group["attributes"]["ome"] = json!({"version": "0.5"});
-    }
-    let ome = object(group.pointer_mut(section))?;
-    let mut names = ome[LABELS].as_array().cloned().unwrap_or_default();
+    let section = if is_version_3(format) {
+        check_group(&group)?;
+        if !group["attributes"].is_object() {
+            group["attributes"] = json!({});
+        }
+        if group["attributes"]["ome"].is_null() {
+            group["attributes"]["ome"] = json!({"version": version});
+        }
+        object(group.pointer_mut("/attributes/ome"))?
+    } else {
+        &mut group
+    };
+    let mut names = section[LABELS].as_array().cloned().unwrap_or_default();
     if names.iter().all(|listed| listed != file_name(root)) {
         names.push(json!(file_name(root)));
     }
-    ome[LABELS] = json!(names);
-    set(documents, key, name, &group)
+    section[LABELS] = json!(names);
+    set(documents, key, holder, &group)
 }
 
-pub(super) fn describe_group(documents: &mut Documents, format: Format, key: &str) -> Result<()> {
-    let (name, group) = match format {
-        Format::Zarr3 => (
-            "zarr.json",
-            json!({"zarr_format": 3, "node_type": "group", "attributes": {}}),
-        ),
-        _ => (".zgroup", json!({"zarr_format": 2})),
+/// Makes `key` a group, unless it is one.
+pub(in crate::format) fn describe_group(
+    documents: &mut Documents,
+    format: Format,
+    key: &str,
+) -> Result<()> {
+    let (name, group) = if is_version_3(format) {
+        let group = json!({"zarr_format": 3, "node_type": "group", "attributes": {}});
+        ("zarr.json", group)
+    } else {
+        (".zgroup", json!({"zarr_format": 2}))
     };
     if documents.get(&join(key, name))?.is_some() {
-        Ok(())
-    } else {
-        set(documents, key, name, &group)
+        return Ok(());
     }
-}
-
-fn axis(axis: &Axis) -> Value {
-    let mut entry = json!({"name": axis.name});
-    match &*axis.name {
-        "t" => entry["type"] = json!("time"),
-        "c" => entry["type"] = json!("channel"),
-        "z" | "y" | "x" => entry["type"] = json!("space"),
-        _ => {}
-    }
-    if let Some(scale) = &axis.scale
-        && let Some(unit) = scale.unit.as_deref()
-    {
-        entry["unit"] = json!(match (scale.length_unit(), unit) {
-            (Some(length), _) if axis.name != "t" => length.name(),
-            (_, "s" | "sec") => "second",
-            (_, "ms") => "millisecond",
-            (_, "min") => "minute",
-            (_, "h") => "hour",
-            _ => unit,
-        });
-    }
-    entry
-}
-
-fn transformations(scale: &[f64], translation: &[f64]) -> Value {
-    json!([{"type": "scale", "scale": scale}, {"type": "translation", "translation": translation}])
+    set(documents, key, name, &group)
 }
 
 fn array3(image: &NewImage) -> Value {
@@ -208,12 +239,8 @@ fn array2(image: &NewImage) -> Value {
     })
 }
 
-pub(super) fn set_level(
-    image: &Multiscale,
-    documents: &mut Documents,
-    level: &Level,
-) -> Result<String> {
-    let (array_name, group_name) = if image.format == Format::Zarr3 {
+fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
+    let (array_name, group_name) = if is_version_3(image.format) {
         ("zarr.json", "zarr.json")
     } else {
         (".zarray", ".zattrs")
@@ -246,11 +273,24 @@ pub(super) fn set_level(
                 .last()
                 .and_then(|dataset| dataset["path"].as_str())
                 .unwrap_or_default();
-            let mag = wkw::add_mag(documents, &image.levels[0], &["x", "y", "z"].map(factor))?;
+            let mag = webknossos::create::add_mag(
+                documents,
+                &image.levels[0],
+                &["x", "y", "z"].map(factor),
+            )?;
             let path = mag.unwrap_or_else(|| next_path(last, level.number));
             let key = join(root, &path);
             if let Some(attributes) = array.get_mut("attributes") {
                 *attributes = json!({});
+            }
+            // Left unsaid, the separator of an empty level would be a dot, whatever the others have.
+            let first: Vec<u64> = level.shape.iter().map(|_| 0).collect();
+            if !is_version_3(image.format)
+                && array["dimension_separator"].is_null()
+                && image.finest.object_address(&first).ends_with("/0/0")
+                && first.len() > 1
+            {
+                array["dimension_separator"] = json!("/");
             }
             documents.add(&join(&key, array_name), &array)?;
             set(documents, &key, array_name, &array)?;
@@ -260,18 +300,12 @@ pub(super) fn set_level(
             key
         }
     };
-    // Before 0.4 there are no transformations.
-    let finest = &datasets[0]["coordinateTransformations"];
-    if let Some(scale) = numbers(&finest[0]["scale"]) {
-        let translation =
-            numbers(&finest[1]["translation"]).unwrap_or_else(|| vec![0.0; scale.len()]);
-        let placed = scale.iter().zip(translation).zip(level.factors);
-        let (scale, translation): (Vec<_>, Vec<_>) = placed
-            .map(|((&step, centre), &factor)| coarser_placement(step, centre, factor))
-            .unzip();
-        object(datasets.get_mut(level.number))?["coordinateTransformations"] =
-            transformations(&scale, &translation);
-    }
+    let finest = datasets[0].clone();
+    ome::create::place_level(
+        &finest,
+        object(datasets.get_mut(level.number))?,
+        level.factors,
+    )?;
     // The group may itself hold consolidated metadata that has changed since it was read.
     let datasets = json!(datasets);
     let mut group = documents.require(&join(root, group_name))?;
@@ -298,10 +332,8 @@ fn find_multiscale<'a>(
             "/multiscales",
         ] {
             let lists_finest = |multiscale: &Value| {
-                let path = multiscale["datasets"][0]["path"].as_str();
-                path.is_some_and(|path| {
-                    join(root, path.trim_start_matches("./").trim_matches('/')) == finest
-                })
+                let path = ome::path_below(&multiscale["datasets"][0]["path"]);
+                path.is_some_and(|path| join(root, &path) == finest)
             };
             if let Some(number) = group
                 .pointer(list)

@@ -2,13 +2,31 @@
 
 use serde_json::json;
 
-use super::{Codec, Documents, Level, Multiscale, NewImage, file_name, parent};
+use super::INFO;
 use crate::error::{Result, fail};
+use crate::format::create::{
+    Codec, Creator, Documents, Grouping, Layers, Level, Multiscale, NewImage,
+};
+use crate::format::metadata::{file_name, parent};
 use crate::storage::join;
 
-const INFO: &str = "info.json";
+pub(super) const CREATOR: Creator = Creator {
+    name: "hub",
+    marks: &[(INFO, &["chunk_shape", "multiScale"])],
+    ending: None,
+    codecs: &["zlib", "gzip", "lz4", "none"],
+    lacks: &[],
+    lowest_voxel: None,
+    has_fill_value: false,
+    has_voxel_size: false,
+    ome_versions: &[],
+    grouping: Grouping::None,
+    layers: Layers::None,
+    describe,
+    set_level,
+};
 
-pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
+fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<String> {
     let Codec { name, level } = image.codec;
     // Hub states a level as a fraction, which each codec scales in its own way.
     let fraction = match (name, f64::from(level)) {
@@ -31,14 +49,11 @@ pub(super) fn describe(image: &NewImage, documents: &mut Documents, root: &str) 
     if image.is_labels {
         dataset["image-label"] = json!({});
     }
-    documents.set(&join(root, INFO), &dataset).map(|()| key)
+    documents.set(&join(root, INFO), &dataset)?;
+    Ok(key)
 }
 
-pub(super) fn set_level(
-    image: &Multiscale,
-    documents: &mut Documents,
-    level: &Level,
-) -> Result<String> {
+fn set_level(image: &Multiscale, documents: &mut Documents, level: &Level) -> Result<String> {
     if image.finest.description().sample_rank.is_some() {
         fail!(
             Unsupported,
@@ -50,7 +65,8 @@ pub(super) fn set_level(
     let mut array = documents.require(&join(existing.unwrap_or(&image.levels[0]), INFO))?;
     array["shape"] = json!(level.shape);
     if existing.is_some() {
-        return documents.set(&join(&key, INFO), &array).map(|()| key);
+        documents.set(&join(&key, INFO), &array)?;
+        return Ok(key);
     }
     documents.add(&join(&key, INFO), &array)?;
     let dataset_key = join(parent(&key), INFO);
