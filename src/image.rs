@@ -35,6 +35,7 @@ mod tiff;
 mod tiles;
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use self::samples::Samples;
 use crate::error::{Error, Result, error, fail};
@@ -87,7 +88,15 @@ enum Entry {
 
 impl ImageFile {
     pub(crate) fn parse(kind: FileKind, source: &dyn ByteSource, options: Options) -> Result<Self> {
-        kind.check_start(&source.start(16)?)?;
+        if let Err(error) = kind.check_start(&source.start(16)?) {
+            // A save has no name of its own to correct.
+            return match identify::identify_misnamed(&source.start(4096)?) {
+                Some(truth) if !source.name().is_empty() => {
+                    fail!(Corrupt, "it is not {} file but {truth}", kind.name())
+                }
+                _ => Err(error),
+            };
+        }
         kind.parse(source, options)
     }
 
@@ -213,6 +222,11 @@ fn damaged(cause: impl Display) -> Error {
         Corrupt,
         "the file is damaged ({cause}); save or copy it again"
     )
+}
+
+/// Runs a decoder of another crate. A file that makes it panic costs no more than an error.
+fn guarded<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(damaged("its decoder failed")))
 }
 
 /// Unpacks samples of `bits` each, most significant bit first, into little-endian ones of `size` bytes.

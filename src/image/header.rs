@@ -126,6 +126,15 @@ impl Header {
         }
     }
 
+    pub(super) fn set_indexed(&mut self) {
+        self.indexed = true;
+        self.warnings.push(
+            "its samples are places in a list of greys, and those places are taken as its values; \
+             save it as greyscale to get the greys"
+                .into(),
+        );
+    }
+
     /// 1 for an axis that is not there.
     pub(crate) fn length_of(&self, name: &str) -> u64 {
         let axis = self.axes.iter().position(|axis| axis.name == name);

@@ -11,7 +11,7 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::kind::{Parser, agrees_with};
 use super::source::{Cursor, unreadable};
-use super::{Body, ByteSource, FileKind, Header, ImageFile, allocate, damaged, unpack_bits};
+use super::{Body, ByteSource, FileKind, Header, ImageFile, allocate, damaged, guarded, unpack_bits};
 use crate::error::{Result, fail};
 use crate::index::Dtype;
 use crate::limits::MAX_CHUNK_BYTES;
@@ -51,38 +51,15 @@ fn parse(kind: FileKind, source: &dyn ByteSource) -> Result<ImageFile> {
 }
 
 pub(super) fn header(kind: FileKind, source: &dyn ByteSource) -> Result<Header> {
-    let mut dtype = Dtype::U8;
-    let ((columns, rows), samples) = match kind {
-        FileKind::Png => {
-            let reader = png(source)?;
-            if reader.info().bit_depth == png::BitDepth::Sixteen {
-                dtype = Dtype::U16;
-            }
-            (reader.info().size(), reader.info().color_type.samples())
-        }
-        FileKind::Jpeg => {
-            let (decoder, colours) = jpeg(Cursor::buffered(source, 0), JpegColours::GreyOrRgb)?;
-            let (columns, rows) = decoder.dimensions().unwrap_or_default();
-            ((columns as u32, rows as u32), colours.num_components())
-        }
-        _ => {
-            let decoder = BmpDecoder::new(Cursor::buffered(source, 0)).map_err(damaged)?;
-            let samples = match decoder.get_palette() {
-                Some(_) => 1,
-                None => decoder.color_type().channel_count(),
-            };
-            (decoder.dimensions(), samples.into())
-        }
-    };
-    let mut plane = vec![("y", rows.into()), ("x", columns.into())];
-    if samples > 1 {
-        plane.push(("c", samples as u64));
-    }
-    Ok(Header::new(&[], &plane, dtype))
+    guarded(|| match kind {
+        FileKind::Png => png_header(source),
+        FileKind::Jpeg => jpeg_header(source),
+        _ => bmp_header(source),
+    })
 }
 
 pub(super) fn read(kind: FileKind, source: &dyn ByteSource, out: &mut [u8]) -> Result<()> {
-    match kind {
+    guarded(|| match kind {
         FileKind::Png => read_png(source, out),
         FileKind::Jpeg => {
             let mut encoded = Vec::new();
@@ -91,7 +68,57 @@ pub(super) fn read(kind: FileKind, source: &dyn ByteSource, out: &mut [u8]) -> R
             read_jpeg(&encoded, JpegColours::GreyOrRgb, None, out)
         }
         _ => read_bmp(source, out),
+    })
+}
+
+fn one_plane((columns, rows): (u32, u32), samples: usize, dtype: Dtype) -> Header {
+    let mut plane = vec![("y", rows.into()), ("x", columns.into())];
+    if samples > 1 {
+        plane.push(("c", samples as u64));
     }
+    Header::new(&[], &plane, dtype)
+}
+
+fn png_header(source: &dyn ByteSource) -> Result<Header> {
+    let reader = png(source)?;
+    let info = reader.info();
+    let bits = info.bit_depth as u8;
+    let dtype = if bits == 16 { Dtype::U16 } else { Dtype::U8 };
+    let mut header = one_plane(info.size(), info.color_type.samples(), dtype);
+    header.widened = bits < 8;
+    if info.color_type == png::ColorType::Indexed
+        && let Some(palette) = &info.palette
+        && lists_greys(palette.as_chunks().0)
+    {
+        header.set_indexed();
+    }
+    Ok(header)
+}
+
+/// Programs that make files small list the greys that occur. A table that only displays the
+/// samples has colours, or is a whole ramp, or gives each sample its own grey.
+fn lists_greys(palette: &[[u8; 3]]) -> bool {
+    let greys: Vec<_> = palette.iter().map(|colour| colour[0]).collect();
+    let is_grey = palette.iter().all(|colour| *colour == [colour[0]; 3]);
+    let is_ramp = greys.len() == 256 && (greys.is_sorted() || greys.iter().rev().is_sorted());
+    let is_identity = greys.iter().zip(0..=255).all(|(grey, index)| *grey == index);
+    is_grey && !is_ramp && !is_identity
+}
+
+fn jpeg_header(source: &dyn ByteSource) -> Result<Header> {
+    let (decoder, colours) = jpeg(Cursor::buffered(source, 0), JpegColours::GreyOrRgb)?;
+    let (columns, rows) = decoder.dimensions().unwrap_or_default();
+    let size = (columns as u32, rows as u32);
+    Ok(one_plane(size, colours.num_components(), Dtype::U8))
+}
+
+fn bmp_header(source: &dyn ByteSource) -> Result<Header> {
+    let decoder = BmpDecoder::new(Cursor::buffered(source, 0)).map_err(damaged)?;
+    let samples = match decoder.get_palette() {
+        Some(_) => 1,
+        None => decoder.color_type().channel_count(),
+    };
+    Ok(one_plane(decoder.dimensions(), samples.into(), Dtype::U8))
 }
 
 /// A PNG that is cut short is found out before any of it is decoded.

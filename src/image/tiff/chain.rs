@@ -24,8 +24,10 @@ struct Chain {
     ascending: usize,
     /// The offsets after those.
     others: HashSet<u64>,
-    /// Directories that overlap could have more fields in all than the file has bytes.
-    fields: u64,
+    /// The bytes of all those directories, and where the furthest ends. They overlap if the first
+    /// is the greater, and walking them could then take far longer than reading the file.
+    bytes: u64,
+    reach: u64,
 }
 
 impl Chain {
@@ -37,7 +39,8 @@ impl Chain {
             next,
             ascending: 0,
             others: HashSet::new(),
-            fields: 0,
+            bytes: 0,
+            reach: 0,
         })
     }
 
@@ -49,8 +52,9 @@ impl Chain {
             || self.offsets[..self.ascending]
                 .binary_search(&offset)
                 .is_ok();
-        let fields = self.fields + directory.field_count();
-        if is_known || source.len().is_some_and(|len| fields > len) {
+        let bytes = self.bytes + directory.field_bytes();
+        let reach = self.reach.max(offset + directory.field_bytes());
+        if is_known || bytes > reach {
             return Err(damaged("its pages overlap or form a loop"));
         }
         if self.offsets.len() == MAX_PAGES {
@@ -62,7 +66,8 @@ impl Chain {
             self.others.insert(offset);
         }
         self.offsets.push(offset);
-        (self.variant, self.next, self.fields) = (directory.variant, directory.next, fields);
+        (self.variant, self.next) = (directory.variant, directory.next);
+        (self.bytes, self.reach) = (bytes, reach);
         Ok(directory)
     }
 }

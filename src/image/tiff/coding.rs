@@ -8,7 +8,7 @@ use std::fmt;
 use super::codec::Codec;
 use super::directory::{Directory, tag};
 use crate::error::{Result, fail};
-use crate::image::{ByteSource, PLAIN_TILE_BYTES, allocate, damaged, unpack_bits};
+use crate::image::{ByteSource, PLAIN_TILE_BYTES, allocate, damaged, guarded, unpack_bits};
 use crate::index::{Dtype, Position, element_count};
 use crate::limits::MAX_FILE_BYTES;
 
@@ -288,7 +288,7 @@ impl Coding {
             encoded = &reversed;
         }
         if self.codec.gives_samples() {
-            return self.codec.decode(self, encoded, out);
+            return guarded(|| self.codec.decode(self, encoded, out));
         }
         if !self.form.is_packed() {
             self.codec.decode(self, encoded, out)?;

@@ -122,8 +122,9 @@ impl Directory {
         })
     }
 
-    pub(super) fn field_count(&self) -> u64 {
-        (self.fields.len() / self.variant.field_bytes()) as u64
+    /// Of all its fields.
+    pub(super) fn field_bytes(&self) -> u64 {
+        self.fields.len() as u64
     }
 
     /// A tag should occur once, but some programs write two descriptions.

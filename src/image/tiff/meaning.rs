@@ -152,8 +152,10 @@ impl Meaning {
         header.named_axes = self.named && fits;
         header.shifted = self.shifted;
         header.widened = form.is_packed() && form.dtype != Dtype::Bool;
-        header.indexed = lists_greys(source, directory)?;
         header.warnings.clone_from(&self.warnings);
+        if lists_greys(source, directory)? {
+            header.set_indexed();
+        }
         if !fits && self.named {
             let described = described.iter().map(|&(name, len)| (name.into(), len));
             header.described_pages = described.collect();
