@@ -61,6 +61,7 @@ impl Opened {
         let images = source.parsed(0, || {
             let images = ImageFile::parse(kind, &*file, options);
             let images = images.map_err(|error| file.blame(error))?;
+            file.keep_page_index()?;
             let bytes = images.heap_bytes();
             Ok((images, bytes))
         })?;

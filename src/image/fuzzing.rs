@@ -56,17 +56,21 @@ impl ByteSource for Memory {
     }
 }
 
-/// Errors are expected. Panics are not.
-pub(crate) fn fuzz(data: &[u8]) {
+fn with_linked_file(data: &[u8]) -> Memory {
     let separator = data.windows(SEPARATOR.len()).position(|at| at == SEPARATOR);
-    let (data, linked) = match separator {
+    let (own, linked) = match separator {
         Some(at) => (&data[..at], &data[at + SEPARATOR.len()..]),
         None => (data, data),
     };
-    let file = Memory::new(data, Some(Arc::new(Memory::new(linked, None))));
+    Memory::new(own, Some(Arc::new(Memory::new(linked, None))))
+}
+
+/// Errors are expected. Panics are not.
+pub(crate) fn fuzz(data: &[u8]) {
     super::identify("file", data);
+    let file = with_linked_file(data);
     for kind in FileKind::ALL {
-        let _ = as_save(kind, data);
+        let _ = as_save(kind, &file.bytes);
         let _ = as_import(kind, &file);
         let _ = as_source(kind, &file);
     }
@@ -133,4 +137,21 @@ fn as_source(kind: FileKind, file: &Memory) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A seed that is refused would leave the rest of its parser untried.
+#[test]
+fn every_seed_is_read() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fuzz/seeds/images");
+    for entry in std::fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        // Inputs that once failed are named without an ending.
+        let Some(kind) = FileKind::of_name(&path.to_string_lossy()) else {
+            continue;
+        };
+        let file = with_linked_file(&std::fs::read(&path).unwrap());
+        if let (Err(imported), Err(mounted)) = (as_import(kind, &file), as_source(kind, &file)) {
+            panic!("{}: {imported}; {mounted}", path.display());
+        }
+    }
 }

@@ -53,6 +53,7 @@ static FOREIGN: &[Foreign] = &[
     marked("a Gatan DM4 file", EXPORT, &[(0, b"\0\0\0\x04"), (12, b"\0\0\0\x01")]),
     marked("an FEI SER file", EXPORT, &[(0, b"II\x97\x01")]),
     marked("a Hamamatsu DCIMG file", EXPORT, &[(0, b"DCIMG")]),
+    marked("a DeltaVision file", EXPORT, &[(96, b"\xa0\xc0")]),
     marked("an Amira file", EXPORT, &[(0, b"# AmiraMesh")]),
     marked("a DICOM file", EXPORT, &[(128, b"DICM")]),
     marked("a GIF image", EXPORT, &[(0, b"GIF8")]),

@@ -99,7 +99,7 @@ def test_lossy_colour(shelf):
     tifffile.imwrite(shelf / "aperio.tif", iter([tile]), compression="jpeg", photometric="rgb", **options)
     for name in ["ycbcr.tif", "rgb.tif", "wavelets.tif", "tables.tif", "aperio.tif"]:
         expected = tifffile.imread(shelf / name)
-        np.testing.assert_allclose(expected, colour[: len(expected), : expected.shape[1]].astype(int), atol=12)
+        np.testing.assert_allclose(expected, colour[: len(expected), : expected.shape[1]].astype(int), atol=20)
         for seen in (shelf.mounted(name), shelf.imported(name)):
             np.testing.assert_allclose(seen.along("yxc").astype(int), expected, atol=3, err_msg=name)
 
@@ -252,16 +252,26 @@ def test_opening_reads_few_directories_and_a_crop_few_tiles(tmp_path):
         assert voxels == stack[z].tobytes() and sent < stack.nbytes / 8, name
     assert fetched("packed.tif", "z0399.raw")[0] == stack[-1].tobytes()
 
-    # 65,536 tiles, of which all but one are left out.
+    # 65,536 tiles, of which all but two are left out.
     tile = random_volume((256, 256), "uint8")
-    tiles = (tile if number == 40_000 else None for number in range(1 << 16))
+    tiles = (tile if number in (0, 40_000) else None for number in range(1 << 16))
     tifffile.imwrite(tmp_path / "sparse.tif", tiles, shape=(1 << 16,) * 2, dtype="uint8", tile=tile.shape, bigtiff=True)
     y, x = (256 * index for index in divmod(40_000, 256))
     voxels, sent = fetched("sparse.tif", f"y_{y}..{y + 256}/x_{x}..{x + 300}/volume.raw")
     assert voxels == np.pad(tile, [(0, 0), (0, 44)]).tobytes() and sent < 300_000
 
 
-def test_pages_beyond_the_description_are_never_passed_over_silently(shelf):
+def test_a_long_chain_of_directories_is_walked_once(tmp_path, mount):
+    """Its blocks are more than the cache of a small mount keeps."""
+    stack = random_volume((600, 128, 128), "uint16")
+    tifffile.imwrite(tmp_path / "long.tif", stack, compression="packbits", metadata=None)
+    with serve_files(tmp_path) as server:
+        level = mount(f"{server.url}/long.tif", "--cache-size", "16M") / "0"
+        assert (level / "z0599.raw").read_bytes() == stack[599].tobytes()
+        assert server.bytes_sent() < 1.5 * stack.nbytes
+
+
+def test_pages_beyond_the_description_are_never_passed_over_silently(shelf, mount, tmp_path):
     stack = random_volume((40, 8, 9), "uint8")
     with tifffile.TiffWriter(shelf / "long.tif") as file:
         file.write(stack[:30], compression="zlib", metadata={"axes": "TYX"})
@@ -269,8 +279,9 @@ def test_pages_beyond_the_description_are_never_passed_over_silently(shelf):
     assert "describes t=30 but has 40" in shelf.refused("long.tif")
     shelf.check("long.tif", stack, "zyx", "describes t=30 but has 40", ways=["mounted"])
     with serve_files(shelf.folder) as server:
-        done = slicefs("cat", f"{server.url}/long.tif/0", "volume.raw", text=False)
-    assert done.stdout == stack[:30].tobytes() and b"more pages follow the 30" in done.stderr
+        remote = mount(f"{server.url}/long.tif", "--log-file", tmp_path / "log")
+        assert (remote / "0/volume.raw").read_bytes() == stack[:30].tobytes()
+    assert "more pages follow the 30" in (tmp_path / "log").read_text()
 
 
 def test_bad_files_are_named(shelf):

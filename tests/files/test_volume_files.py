@@ -93,6 +93,33 @@ def test_a_header_on_a_server_never_leads_to_a_local_file(tmp_path):
             assert "a.nhdr" in done.stderr and "secret" not in done.stdout
 
 
+def test_a_mount_for_others_serves_no_file_outside_its_source(tmp_path, mount):
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source/.zgroup").write_text('{"zarr_format": 2}')
+    fields = "NRRD0004\ntype: uchar\ndimension: 2\nsizes: 3 2\nencoding: raw\ndata file: "
+    for name, data in [("inside", "data.raw"), ("outside", "../data.raw")]:
+        (tmp_path / "source" / data).write_bytes(b"voxels")
+        (tmp_path / f"source/{name}.nhdr").write_text(f"{fields}{data}\n")
+    own, shared = mount(tmp_path / "source"), mount(tmp_path / "source", "--allow-other")
+    assert (own / "outside.nhdr/0/volume.raw").read_bytes() == b"voxels"
+    assert (shared / "inside.nhdr/0/volume.raw").read_bytes() == b"voxels"
+    with pytest.raises(PermissionError):
+        (shared / "outside.nhdr/0/volume.raw").read_bytes()
+
+
+def test_a_palette_that_lists_greys_is_not_taken_for_them_silently(shelf):
+    places = random_volume((6, 7), "uint8") % 3
+    for name, palette, warning in [
+        ("greys.png", [0] * 3 + [17] * 3 + [200] * 3, "list of greys"),
+        ("labels.png", [0, 0, 0, 255, 0, 0, 0, 255, 0], None),
+        ("inverted.png", np.repeat(np.arange(256)[::-1], 3).tolist(), None),
+    ]:
+        picture = Image.fromarray(places)
+        picture.putpalette(palette)
+        picture.save(shelf / name)
+        shelf.check(name, places, "yx", warning, ways=IMPORTED)
+
+
 @pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
 def test_nifti_by_nibabel(shelf, kind):
     voxels, affine = random_volume((2, 3, 4, 5, 6), "uint16"), np.diag([0.5, 0.6, 2, 1])
@@ -180,6 +207,13 @@ def test_an_unknown_file_is_named_with_the_command_that_takes_it(shelf, tmp_path
     (tmp_path / "czi").mkdir()
     for name, content, words in [
         ("czi/a.czi", b"ZISRAWFILE" + bytes(99), "Zeiss CZI"),
+        ("nikon", b"\xda\xce\xbe\x0a" + bytes(99), "Nikon ND2"),
+        ("leica", b"\x70\0\0\0\x99\1\0\0\x2a" + bytes(99), "Leica LIF"),
+        ("gatan", b"\0\0\0\4\0\0\0\0\0\0\7\7\0\0\0\1", "Gatan DM4"),
+        ("IM0001", bytes(128) + b"DICM", "DICOM"),
+        ("renamed.tif", b"ZISRAWFILE" + bytes(99), "not a TIFF file but a Zeiss CZI"),
+        ("pointer.nrrd", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("renamed.npy", b"II*\0" + bytes(99), "rename it to end in .tif"),
         ("a.raw", b"12", "without a header"),
         ("notes", b"Some words", "no format"),
     ]:
@@ -188,6 +222,8 @@ def test_an_unknown_file_is_named_with_the_command_that_takes_it(shelf, tmp_path
             for path in {tmp_path / name, tmp_path / name.split("/")[0]}:
                 message = said(command, path)
                 assert words in message and "`slicefs" not in message, message
+    with serve_files(tmp_path) as server:
+        assert "Zeiss CZI" in said("mount", f"{server.url}/czi/a.czi")
     assert "give the folder" in said("mount", shelf / ".zgroup")
     assert "slicefs import" in said("mount", write_sections(tmp_path / "sections", VOLUME))
     grey = random_volume((6, 7), "uint8")

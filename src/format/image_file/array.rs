@@ -120,6 +120,7 @@ impl Array for ImageArray {
         let tiles: Vec<_> = chunks.iter().map(|chunk| self.tile_of(chunk)).collect();
         let places = self.tiles.locate(&*file, &tiles);
         let places = places.map_err(|error| file.blame(error))?;
+        file.keep_page_index()?;
         let stored = places.ranges.iter().flatten().flatten();
         let stored: Vec<Range<u64>> = stored.cloned().collect();
         let mut fetched = file.source().read_chunks(&stored)?.into_iter();

@@ -9,7 +9,7 @@ use crate::storage::Version;
 
 /// An image with more linked files than this is opened without a look at each.
 const MAX_PINNED_LINKS: usize = 32;
-/// What a page index is charged to the budget at first. Its level is charged for its growth.
+/// What a page index is charged to the budget. Its level is charged for its growth.
 const PAGE_INDEX_BYTES: usize = 1024;
 
 pub(super) struct StoredFile {
@@ -19,8 +19,14 @@ pub(super) struct StoredFile {
 
 impl StoredFile {
     pub(super) fn new(source: Arc<SourceFile>) -> Result<Arc<Self>> {
-        let page_index = source.parsed(0, || Ok((PageIndex::default(), PAGE_INDEX_BYTES)))?;
+        let page_index = cached_page_index(&source, Arc::default())?;
         Ok(Arc::new(Self { source, page_index }))
+    }
+
+    /// A long walk through directories pushes everything else out of the cache, and so also the
+    /// index that it has filled. This puts that back, so that the walk is not repeated.
+    pub(super) fn keep_page_index(&self) -> Result<()> {
+        cached_page_index(&self.source, self.page_index.clone()).map(drop)
     }
 
     pub(super) fn source(&self) -> &SourceFile {
@@ -40,6 +46,12 @@ impl StoredFile {
     fn open_linked(&self, name: &str) -> Result<Option<Arc<Self>>> {
         self.source.find_linked(name)?.map(Self::new).transpose()
     }
+}
+
+/// The file's index in the cache. If there is none, `fallback` becomes it.
+fn cached_page_index(source: &SourceFile, fallback: Arc<PageIndex>) -> Result<Arc<PageIndex>> {
+    let cached = source.parsed(0, || Ok((fallback, PAGE_INDEX_BYTES)))?;
+    Ok(Arc::clone(&*cached))
 }
 
 impl ByteSource for StoredFile {
