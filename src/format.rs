@@ -36,5 +36,5 @@ pub(crate) use file::SourceFile;
 pub(crate) use identity::{Continuity, Identity, record_creation};
 pub(crate) use place::Place;
 pub(crate) use source::{Node, Source};
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use zarr::fuzz as fuzz_zarr;

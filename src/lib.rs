@@ -58,31 +58,6 @@ pub use ndarray;
 #[doc = include_str!("../docs/library.md")]
 struct LibraryManual;
 
-/// The entry points of `tests/fuzz`.
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 #[doc(hidden)]
-pub mod fuzzing {
-    pub fn journal(data: &[u8]) {
-        crate::volume::fuzz_journal(data);
-    }
-
-    pub fn names(data: &[u8]) {
-        crate::view::fuzzing::fuzz(data);
-    }
-
-    pub fn hdf5(data: &[u8]) {
-        crate::format::hdf5::fuzzing::fuzz(data);
-    }
-
-    pub fn zarr(data: &[u8]) {
-        crate::format::fuzz_zarr(data);
-    }
-
-    pub fn formats(data: &[u8]) {
-        crate::format::fuzzing::fuzz(data);
-    }
-
-    pub fn images(data: &[u8]) {
-        crate::image::fuzz(data);
-    }
-}
+pub mod fuzzing;

@@ -37,7 +37,7 @@ use crate::index::{Lattice, Placement, Selection};
 pub(crate) use buffers::HUGE_PAGE;
 use dataset::Dataset;
 pub(crate) use engine::{Engine, Settings};
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
 pub(crate) use pyramids::RefreshLevels;

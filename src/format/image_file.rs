@@ -19,7 +19,7 @@ use super::{Node, Pyramid, SourceFile};
 use crate::error::{Result, error};
 use crate::image::{ByteSource, FileKind, ImageFile, Level, Options};
 use crate::storage::join;
-pub(super) use advice::{explain_file, explain_folder};
+pub(super) use advice::{explain_file, explain_folder, is_remote_file};
 
 /// The pages of a TIFF that are looked at when it is opened, if its description counts them. On a
 /// server, each may take a request.

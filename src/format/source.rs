@@ -17,7 +17,7 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::image_file::{explain_file, explain_folder};
+use super::image_file::{explain_file, explain_folder, is_remote_file};
 use super::metadata::is_within;
 use super::table::{self, STORE_FORMATS};
 use super::{Array, amended};
@@ -288,6 +288,9 @@ impl Source {
         };
         if is_claimed || self.root.holds_store()? {
             return Ok(());
+        }
+        if is_remote_file(&**storage, key) {
+            fail!(Invalid, "{address}: {}", explain_file(&**storage, key));
         }
         if !storage.is_directory(key)? {
             fail!(

@@ -79,7 +79,9 @@ fn mutate(data: &mut Vec<u8>, seeds: &[Vec<u8>], random: &mut Random) {
         11..=12 => {
             // A number in a header of text.
             if let Some(start) = (at..data.len()).find(|&at| data[at].is_ascii_digit()) {
-                let digits = data[start..].iter().take_while(|byte| byte.is_ascii_digit());
+                let digits = data[start..]
+                    .iter()
+                    .take_while(|byte| byte.is_ascii_digit());
                 let end = start + digits.count();
                 let number = format!("{}{}", random.pick(&["", "", "-"]), random.pick(&LIMITS));
                 if random.below(2) == 0 {
@@ -104,7 +106,10 @@ fn read_seeds(target: &str) -> Vec<Vec<u8>> {
     let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     assert!(!paths.is_empty(), "{target} has no seeds");
-    paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
+    paths
+        .iter()
+        .map(|path| std::fs::read(path).unwrap())
+        .collect()
 }
 
 /// Gives `harness` each seed of `target`, and then damaged copies of them.

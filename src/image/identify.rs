@@ -95,9 +95,8 @@ static FOREIGN: &[Foreign] = &[
 
 impl Foreign {
     fn find(name: &str, start: &[u8]) -> Option<&'static Self> {
-        let has_mark = |&(offset, mark): &(usize, &[u8])| {
-            start.get(offset..offset + mark.len()) == Some(mark)
-        };
+        let has_mark =
+            |&(offset, mark): &(usize, &[u8])| start.get(offset..offset + mark.len()) == Some(mark);
         FOREIGN.iter().find(|foreign| match foreign.marks {
             [] => foreign.endings.iter().any(|ending| name.ends_with(ending)),
             marks => marks.iter().all(has_mark),
@@ -118,7 +117,9 @@ pub(crate) fn identify(name: &str, start: &[u8]) -> String {
         && let Some(kind) = FileKind::of_name(&name)
     {
         let kind = kind.name();
-        return format!("it is {kind} file that is gzipped, so it cannot be read in place; {IMPORT}");
+        return format!(
+            "it is {kind} file that is gzipped, so it cannot be read in place; {IMPORT}"
+        );
     }
     if let Some(kind) = FileKind::of_start(start) {
         let remedy = if kind.is_mountable() { ALONE } else { IMPORT };

@@ -11,7 +11,9 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::kind::{Parser, agrees_with};
 use super::source::{Cursor, unreadable};
-use super::{Body, ByteSource, FileKind, Header, ImageFile, allocate, damaged, guarded, unpack_bits};
+use super::{
+    Body, ByteSource, FileKind, Header, ImageFile, allocate, damaged, guarded, unpack_bits,
+};
 use crate::error::{Result, fail};
 use crate::index::Dtype;
 use crate::limits::MAX_CHUNK_BYTES;
@@ -101,7 +103,10 @@ fn lists_greys(palette: &[[u8; 3]]) -> bool {
     let greys: Vec<_> = palette.iter().map(|colour| colour[0]).collect();
     let is_grey = palette.iter().all(|colour| *colour == [colour[0]; 3]);
     let is_ramp = greys.len() == 256 && (greys.is_sorted() || greys.iter().rev().is_sorted());
-    let is_identity = greys.iter().zip(0..=255).all(|(grey, index)| *grey == index);
+    let is_identity = greys
+        .iter()
+        .zip(0..=255)
+        .all(|(grey, index)| *grey == index);
     is_grey && !is_ramp && !is_identity
 }
 

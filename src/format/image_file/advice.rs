@@ -4,13 +4,23 @@ use crate::format::table;
 use crate::image::{FileKind, identify};
 use crate::storage::{Part, Storage, join};
 
+/// Enough to hold the mark of any kind of file.
+const START: Part = Part::Range(0..4096);
+
+/// A web server may answer for a folder too, but then with text.
+pub(in crate::format) fn is_remote_file(storage: &dyn Storage, key: &str) -> bool {
+    storage.is_remote()
+        && !key.is_empty()
+        && matches!(storage.get(key, START), Ok(Some(start)) if start.bytes.contains(&0))
+}
+
 /// What the file at `key` is, and which command takes it.
 pub(in crate::format) fn explain_file(storage: &dyn Storage, key: &str) -> String {
     let name = key.rsplit('/').next().unwrap_or_default();
     if table::markers().any(|marker| marker == name) {
         return "it is the metadata of a store; give the folder that it lies in".into();
     }
-    match storage.get(key, Part::Range(0..4096)) {
+    match storage.get(key, START) {
         Ok(start) => identify(name, &start.map(|start| start.bytes).unwrap_or_default()),
         Err(error) => error.to_string(),
     }
