@@ -9,11 +9,12 @@ mod advice;
 mod array;
 mod stored;
 
+use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use self::array::ImageArray;
-use self::stored::{Links, StoredFile};
+use self::stored::{Links, NotingLinks, StoredFile};
 use super::table::FileFormat;
 use super::{Node, Pyramid, SourceFile};
 use crate::error::{Result, error};
@@ -36,10 +37,53 @@ pub(super) const fn format(kind: FileKind) -> FileFormat {
     }
 }
 
+struct Parsed {
+    images: ImageFile,
+    /// The other files that were asked for to describe them, such as OME's companion file.
+    description_files: Vec<String>,
+}
+
+impl Parsed {
+    /// `number` tells apart the outcomes for one version of the file.
+    fn cached(file: &StoredFile, kind: FileKind, number: u64) -> Result<Arc<Self>> {
+        let options = Options {
+            follows_sets: true,
+            pages_to_scan: if file.source().storage().is_remote() {
+                REMOTE_PAGES_TO_SCAN
+            } else {
+                LOCAL_PAGES_TO_SCAN
+            },
+        };
+        file.source().parsed(number, || {
+            let noting = NotingLinks {
+                file,
+                names: RefCell::default(),
+            };
+            let images = ImageFile::parse(kind, &noting, options);
+            let images = images.map_err(|error| file.blame(error))?;
+            file.keep_page_index()?;
+            let bytes = images.heap_bytes();
+            let parsed = Self {
+                images,
+                description_files: noting.names.into_inner(),
+            };
+            Ok((parsed, bytes))
+        })
+    }
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
 struct Opened {
     file: Arc<StoredFile>,
     kind: FileKind,
-    images: Arc<ImageFile>,
+    parsed: Arc<Parsed>,
+    /// Differs once a file that describes the images has changed.
+    description_version: String,
 }
 
 impl Opened {
@@ -50,27 +94,23 @@ impl Opened {
             None => FileKind::of_start(&file.start(4096)?),
         };
         let kind = kind.ok_or_else(|| error!(Stale, "{}: it has changed", source.address()))?;
-        let options = Options {
-            follows_sets: true,
-            pages_to_scan: if source.storage().is_remote() {
-                REMOTE_PAGES_TO_SCAN
-            } else {
-                LOCAL_PAGES_TO_SCAN
-            },
-        };
-        let images = source.parsed(0, || {
-            let images = ImageFile::parse(kind, &*file, options);
-            let images = images.map_err(|error| file.blame(error))?;
-            file.keep_page_index()?;
-            let bytes = images.heap_bytes();
-            Ok((images, bytes))
-        })?;
-        Ok(Self { file, kind, images })
+        let mut parsed = Parsed::cached(&file, kind, 0)?;
+        // Those files may have changed since, while this one has not.
+        let description_version = Links::new(&file, parsed.description_files.clone())?.summary();
+        if !description_version.is_empty() {
+            parsed = Parsed::cached(&file, kind, hash_of(&description_version))?;
+        }
+        Ok(Self {
+            file,
+            kind,
+            parsed,
+            description_version,
+        })
     }
 
     /// The folder of an image's levels. A lone image has the file's own.
     fn image_name(&self, image: usize) -> String {
-        match self.images.image_count() {
+        match self.parsed.images.image_count() {
             1 => String::new(),
             _ => format!("s{image:02}"),
         }
@@ -78,22 +118,23 @@ impl Opened {
 
     /// The image that `path` lies in, and the rest of the path.
     fn find<'a>(&self, path: &'a str) -> Option<(usize, &'a str)> {
-        if self.images.image_count() == 1 {
+        if self.parsed.images.image_count() == 1 {
             return Some((0, path));
         }
         let (name, rest) = path.split_once('/').unwrap_or((path, ""));
         let image = name.strip_prefix('s')?.parse().ok()?;
-        let exists = image < self.images.image_count() && self.image_name(image) == name;
+        let exists = image < self.parsed.images.image_count() && self.image_name(image) == name;
         exists.then_some((image, rest))
     }
 
     fn levels(&self, image: usize) -> Result<(Arc<Vec<Level>>, Links)> {
-        let links = Links::new(&self.file, self.images.linked_names(image))?;
+        let mut names = self.parsed.images.linked_names(image);
+        names.extend_from_slice(&self.parsed.description_files);
+        let links = Links::new(&self.file, names)?;
         // The first page may lie in a linked file, so the levels hold only while that is unchanged.
-        let mut hasher = DefaultHasher::new();
-        (image, links.summary()).hash(&mut hasher);
-        let levels = self.file.source().parsed(hasher.finish(), || {
-            let levels = self.images.levels(&*self.file, image);
+        let number = hash_of((image, links.summary(), &self.description_version));
+        let levels = self.file.source().parsed(number, || {
+            let levels = self.parsed.images.levels(&*self.file, image);
             let levels = levels.map_err(|error| self.file.blame(error))?;
             let bytes = levels.iter().map(Level::heap_bytes).sum();
             Ok((levels, bytes))
@@ -131,7 +172,7 @@ impl Opened {
                 levels.map(|level| level.to_string()).collect()
             }
             None if path.is_empty() => {
-                let images = 0..self.images.image_count();
+                let images = 0..self.parsed.images.image_count();
                 images.map(|image| self.image_name(image)).collect()
             }
             _ => Vec::new(),

@@ -124,12 +124,12 @@ fn as_source(kind: FileKind, file: &Memory) -> Result<()> {
         for tile in [cells.nth(0), cells.nth(cells.count() - 1)] {
             let name = tiles.file_of(&tile)?;
             super::source::with_file(file, name.as_deref(), |file| {
-                let mut places = tiles.locate(file, std::slice::from_ref(&tile))?;
-                if let Some(range) = places.ranges.swap_remove(0)?
+                let mut located = tiles.locate(file, std::slice::from_ref(&tile))?;
+                if let Some(range) = located.ranges.swap_remove(0)?
                     && bytes <= MAX_DECODED_BYTES
                 {
                     let own = file.bytes(range.start, range.end - range.start)?;
-                    let encoded = [places.prefix, own].concat();
+                    let encoded = [located.prefix, own].concat();
                     tiles.decode(&tile, &encoded, &mut vec![0; bytes as usize])?;
                 }
                 Ok(())

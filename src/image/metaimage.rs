@@ -3,7 +3,7 @@
 use super::expand::Compression;
 use super::header::Rescale;
 use super::kind::Parser;
-use super::orientation::{Frame, Placing};
+use super::orientation::{Frame, WorldAxes};
 use super::samples::{DataFiles, Samples, Start};
 use super::text::{Fields, Lines, axis_name};
 use super::{ByteSource, Header, ImageFile, Options, damaged};
@@ -45,7 +45,7 @@ fn parse(source: &dyn ByteSource, _: Options) -> Result<ImageFile> {
     let names: Vec<_> = (0..lengths.len()).map(axis_name).collect();
     let mut axes = vec![("c", fields.number("ElementNumberOfChannels")?.unwrap_or(1))];
     axes.extend(names.iter().map(String::as_str).zip(lengths));
-    let dtype = dtype(fields.get("ElementType").unwrap_or_default())?;
+    let dtype = dtype(fields.required("ElementType")?)?;
     let mut header = Header::from_fastest(&axes, dtype);
     place(&fields, &names, &mut header)?;
     header.rescale = Rescale::new(
@@ -134,11 +134,11 @@ fn place(fields: &Fields, names: &[String], header: &mut Header) -> Result<()> {
         let unit = fields.get("Unit").filter(|_| axis < 3);
         axes.push((name.as_str(), (0..rank).map(part).collect(), unit));
     }
-    let placing = Placing {
+    let world_axes = WorldAxes {
         frame: Frame::Lps,
         axes,
         origin: origin.unwrap_or_default(),
     };
-    placing.apply(header);
+    world_axes.apply(header);
     Ok(())
 }

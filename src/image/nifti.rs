@@ -4,7 +4,7 @@
 use super::expand::{Compression, GZIP_MAGIC};
 use super::header::{Rescale, decimal};
 use super::kind::{Parser, agrees_with};
-use super::orientation::{Frame, Placing};
+use super::orientation::{Frame, WorldAxes};
 use super::samples::{DataFiles, Samples, Start};
 use super::{ByteSource, Header, ImageFile, Options, damaged};
 use crate::error::{Result, fail};
@@ -266,12 +266,12 @@ fn place(fields: &Fields, header: &mut Header) {
         return;
     };
     let axes = ["x", "y", "z"].into_iter().zip(directions);
-    let placing = Placing {
+    let world_axes = WorldAxes {
         frame: Frame::Ras,
         axes: (axes.map(|(name, step)| (name, step.to_vec(), length_unit))).collect(),
         origin: origin.to_vec(),
     };
-    placing.apply(header);
+    world_axes.apply(header);
 }
 
 /// The matrix of the unit quaternion with these last three parts.

@@ -2,7 +2,7 @@
 
 use super::expand::Compression;
 use super::kind::{Parser, agrees_with};
-use super::orientation::{Frame, Placing};
+use super::orientation::{Frame, WorldAxes};
 use super::samples::{DataFiles, Samples, Start};
 use super::text::{Fields, Lines, axis_name};
 use super::{ByteSource, Header, ImageFile, Options, damaged};
@@ -23,7 +23,7 @@ pub(super) const PARSER: Parser = Parser {
 fn parse(source: &dyn ByteSource, _: Options) -> Result<ImageFile> {
     let mut lines = Lines::new(source);
     let fields = read_fields(&mut lines)?;
-    let dtype = dtype(fields.get("type").unwrap_or_default())?;
+    let dtype = dtype(fields.required("type")?)?;
     let lengths = fields.lengths("dimension", "sizes")?;
     let directions = match fields.get("space directions") {
         Some(text) => Some(vectors(text, lengths.len())?),
@@ -44,7 +44,7 @@ fn read_fields(lines: &mut Lines) -> Result<Fields> {
     let mut fields = Fields::default();
     lines.next()?;
     while let Some(line) = lines.next()?.filter(|line| !line.is_empty()) {
-        if line.starts_with('#') {
+        if line.starts_with('#') || line.trim().is_empty() {
             continue;
         }
         let Some((key, value)) = line.split_once(':') else {
@@ -87,7 +87,7 @@ fn dtype(name: &str) -> Result<Dtype> {
 }
 
 fn samples(fields: &Fields, lines: &mut Lines, dtype: Dtype) -> Result<Samples> {
-    let encoding = fields.get("encoding").unwrap_or_default().to_lowercase();
+    let encoding = fields.required("encoding")?.to_lowercase();
     let compression = match &*encoding {
         "raw" => None,
         "gzip" | "gz" => Some(Compression::Deflate),
@@ -220,12 +220,12 @@ fn place(
         Some(text) => vectors(text, 1)?.swap_remove(0).unwrap_or_default(),
         None => Vec::new(),
     };
-    let placing = Placing {
+    let world_axes = WorldAxes {
         frame,
         axes,
         origin,
     };
-    placing.apply(header);
+    world_axes.apply(header);
     Ok(())
 }
 
@@ -243,12 +243,12 @@ fn space_out(fields: &Fields, names: &[String], header: &mut Header) -> Result<(
         axes.push((names[axis].as_str(), direction, units.get(axis).copied()));
     }
     if !axes.is_empty() {
-        let placing = Placing {
+        let world_axes = WorldAxes {
             frame: Frame::Lps,
             axes,
             origin: Vec::new(),
         };
-        placing.apply(header);
+        world_axes.apply(header);
     }
     Ok(())
 }

@@ -67,7 +67,7 @@ fn along(step: &[f64]) -> Option<Along> {
 }
 
 /// A file's axes in the world, in the file's own frame.
-pub(super) struct Placing<'a> {
+pub(super) struct WorldAxes<'a> {
     pub(super) frame: Frame,
     /// Name, direction and unit, fastest axis first.
     pub(super) axes: Vec<(&'a str, Vec<f64>, Option<&'a str>)>,
@@ -75,7 +75,7 @@ pub(super) struct Placing<'a> {
     pub(super) origin: Vec<f64>,
 }
 
-impl Placing<'_> {
+impl WorldAxes<'_> {
     /// Sets the orientation and the calibration. A store's axes can only run along the world's,
     /// so a file whose axes do not keeps its voxel size alone, and gets a warning.
     pub(super) fn apply(&self, header: &mut Header) {
@@ -85,11 +85,11 @@ impl Placing<'_> {
         let in_lps = Orientation {
             directions: (self.axes.iter().map(|axis| self.frame.to_lps(&axis.1))).collect(),
         };
-        let origin = if self.oddity(&stated, header).is_none() {
+        let origin = if self.difference(&stated, header).is_none() {
             self.origin.clone()
-        } else if let Some(oddity) = self.oddity(&in_lps, header) {
+        } else if let Some(difference) = self.difference(&in_lps, header) {
             header.warnings.push(format!(
-                "its axes are {oddity} in the world; the voxels are taken in the file's order, \
+                "its axes are {difference} in the world; the voxels are taken in the file's order, \
                  without that orientation and without the origin"
             ));
             Vec::new()
@@ -104,19 +104,19 @@ impl Placing<'_> {
     }
 
     /// How the axes differ from the world's, if they do.
-    fn oddity(&self, orientation: &Orientation, header: &Header) -> Option<&'static str> {
+    fn difference(&self, orientation: &Orientation, header: &Header) -> Option<&'static str> {
         let Some(alignment) = orientation.alignment() else {
             return Some("oblique");
         };
-        let mut oddity = None;
+        let mut difference = None;
         for (number, along) in alignment.iter().enumerate() {
             if along.world_axis != number {
                 return Some("swapped");
             }
             if along.reversed && header.length_of(self.axes[number].0) > 1 {
-                oddity = Some("flipped");
+                difference = Some("flipped");
             }
         }
-        oddity
+        difference
     }
 }

@@ -79,6 +79,11 @@ impl Fields {
         self.0.get(&normal(key)).map(String::as_str)
     }
 
+    pub(super) fn required(&self, key: &str) -> Result<&str> {
+        let value = self.get(key);
+        value.ok_or_else(|| damaged(format_args!("its header lacks '{key}'")))
+    }
+
     /// The numbers of a field. `None` if it is absent, and an error if they are not `count` numbers.
     pub(super) fn numbers<T: FromStr>(&self, key: &str, count: usize) -> Result<Option<Vec<T>>> {
         let Some(value) = self.get(key) else {

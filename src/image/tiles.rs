@@ -27,7 +27,7 @@ enum TiledBody {
 }
 
 /// Where some tiles of one page lie in its file.
-pub(crate) struct Places {
+pub(crate) struct TileRanges {
     /// `None` is a tile that its writer left out because it is all zeros.
     pub(crate) ranges: Vec<Result<Option<Range<u64>>>>,
     /// What has to be put in front of the bytes of each: the tables that a page's JPEG tiles share.
@@ -100,7 +100,7 @@ impl Tiles {
     }
 
     /// `tiles` lie in one page, and `file` is the one that [`Self::file_of`] names for them.
-    pub(crate) fn locate(&self, file: &dyn ByteSource, tiles: &[Position]) -> Result<Places> {
+    pub(crate) fn locate(&self, file: &dyn ByteSource, tiles: &[Position]) -> Result<TileRanges> {
         match &self.body {
             TiledBody::Samples(samples) => {
                 let share = samples.share(&self.header);
@@ -109,7 +109,7 @@ impl Tiles {
                     let offset = samples.offset_in(file, start / share, share)? + start % share;
                     Ok(Some(offset..offset + (end - start)))
                 };
-                Ok(Places {
+                Ok(TileRanges {
                     ranges: tiles.iter().map(place).collect(),
                     prefix: Vec::new(),
                 })

@@ -72,6 +72,7 @@ def test_what_is_not_understood_is_said(shelf):
             ({"description": "ImageJ=1.53t\nimages=6\ncf=1\nc0=2\n"}, "calibration function"),
             ({"description": "ImageJ=1.53t\nimages=9\n"}, "counts 9 planes"),
             ({"description": "ImageJ=1.53t\nimages=9\nslices=9\n"}, "describes z=9"),
+            ({"description": "ImageJ=1.53t\nimages=6\nchannels=2\nslices=2\n"}, "do not add up"),
             ({"description": '{"shape": [6, 8, 9], "axes": "EYX"}'}, "axis E is taken as z"),
             ({"description": ome.tostring()}, "folds a further axis"),
             ({"extratags": [(274, "H", 1, 4, False)]}, "flipped or turned"),

@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import struct
+from contextlib import suppress
 
 import imagecodecs
 import numpy as np
@@ -237,6 +238,21 @@ def test_a_replaced_file_is_stale(tmp_path, mount, replaced):
             return False
 
         wait_until(is_stale, 120)
+
+
+def test_a_changed_companion_file_is_noticed(tmp_path, mount):
+    write_set(tmp_path / "set", random_volume((3, 2, 8, 9), "uint16"), companion=True)
+    mounted = mount(tmp_path / "set/t0.ome.tif", "--refresh", "1s")
+    assert b"GFP" not in (mounted / "0/.info.json").read_bytes()
+    companion = tmp_path / "set/set.companion.ome"
+    (tmp_path / "new").write_text(companion.read_text().replace("<TiffData", '<Channel Name="GFP"/><TiffData', 1))
+    os.replace(tmp_path / "new", companion)
+
+    def names_the_channel():
+        with suppress(OSError):
+            return b"GFP" in (mounted / "0/.info.json").read_bytes()
+
+    wait_until(names_the_channel, 120)
 
 
 def test_opening_reads_few_directories_and_a_crop_few_tiles(tmp_path):

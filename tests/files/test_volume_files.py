@@ -70,7 +70,7 @@ def test_nrrd_by_pynrrd_and_by_hand(shelf):
     (shelf / "numbered.nhdr").write_text(start + "data file: z%03d.raw 12 8 -1\r\n")
     shelf.check("numbered.nhdr", VOLUME[::-1], "zyx")
     names = "".join(f"z{z:03}.raw\n" for z in range(8, 13))
-    (shelf / "listed.nhdr").write_text(start + "data file: LIST\n" + names)
+    (shelf / "listed.nhdr").write_text(start + "  \ndata file: LIST\n" + names)
     shelf.check("listed.nhdr", VOLUME, "zyx")
     fields = "\ufeffNDims = 3\nDimSize = 7 6 5\nElementType = MET_SHORT\nHeaderSize = -1\nElementDataFile = LIST 2D\n"
     (shelf / "listed.mhd").write_text(fields + names)

@@ -118,22 +118,22 @@ impl Array for ImageArray {
     fn fetch(&self, object: &[u64], chunks: &[Position]) -> Result<StoredChunks> {
         let file = self.file_of(object)?;
         let tiles: Vec<_> = chunks.iter().map(|chunk| self.tile_of(chunk)).collect();
-        let places = self.tiles.locate(&*file, &tiles);
-        let places = places.map_err(|error| file.blame(error))?;
+        let located = self.tiles.locate(&*file, &tiles);
+        let located = located.map_err(|error| file.blame(error))?;
         file.keep_page_index()?;
-        let stored = places.ranges.iter().flatten().flatten();
+        let stored = located.ranges.iter().flatten().flatten();
         let stored: Vec<Range<u64>> = stored.cloned().collect();
         let mut fetched = file.source().read_chunks(&stored)?.into_iter();
         let mut chunks = Vec::new();
-        for range in places.ranges {
+        for range in located.ranges {
             let bytes = match range {
                 Ok(Some(_)) => fetched.next().transpose(),
                 Ok(None) => Ok(None),
                 Err(error) => Err(file.blame(error)),
             };
             chunks.push(match bytes {
-                Ok(Some(bytes)) if !places.prefix.is_empty() => {
-                    Ok(Some([&places.prefix[..], &bytes].concat().into()))
+                Ok(Some(bytes)) if !located.prefix.is_empty() => {
+                    Ok(Some([&located.prefix[..], &bytes].concat().into()))
                 }
                 bytes => bytes,
             });

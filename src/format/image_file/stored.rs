@@ -1,5 +1,6 @@
 //! Files in storage, as the `image` layer reads them.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::error::{Error, Kind, Result, error, fail};
@@ -84,6 +85,35 @@ impl ByteSource for StoredFile {
     }
 }
 
+/// A file that notes the names of the other files that a parser asks for.
+pub(super) struct NotingLinks<'a> {
+    pub(super) file: &'a StoredFile,
+    pub(super) names: RefCell<Vec<String>>,
+}
+
+impl ByteSource for NotingLinks<'_> {
+    fn name(&self) -> &str {
+        self.file.name()
+    }
+
+    fn len(&self) -> Option<u64> {
+        self.file.len()
+    }
+
+    fn read_some(&self, offset: u64, out: &mut [u8]) -> Result<usize> {
+        self.file.read_some(offset, out)
+    }
+
+    fn linked(&self, name: &str) -> Result<Option<Linked>> {
+        self.names.borrow_mut().push(name.to_owned());
+        self.file.linked(name)
+    }
+
+    fn page_index(&self) -> &PageIndex {
+        self.file.page_index()
+    }
+}
+
 /// The other files that an image lies in.
 ///
 /// A few are part of the dataset's identity, as the first file is: when one changes, open files are
@@ -97,7 +127,9 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub(super) fn new(file: &StoredFile, names: Vec<String>) -> Result<Self> {
+    pub(super) fn new(file: &StoredFile, mut names: Vec<String>) -> Result<Self> {
+        names.sort();
+        names.dedup();
         let mut pinned = Vec::new();
         if names.len() <= MAX_PINNED_LINKS {
             for name in &names {

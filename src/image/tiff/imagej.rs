@@ -46,6 +46,11 @@ pub(super) fn read(
     let mut meaning = Meaning::of_axes(&pages);
     let described = meaning.page_count();
     if described == 1 || images.is_some_and(|images| images != described) {
+        if count("frames") > 1 || channel_pages > 1 {
+            let warning = "its frames, slices and channels do not add up to the images that it \
+                           counts; all are taken as z";
+            meaning.warnings.push(warning.into());
+        }
         meaning.named = false;
         meaning.pages = vec![("z".into(), count("images"))];
     }

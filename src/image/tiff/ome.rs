@@ -6,7 +6,7 @@ mod xml;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use self::xml::{Pixels, Placement};
+use self::xml::{Pixels, TiffData};
 use super::chain;
 use super::coding::Form;
 use super::directory::tag;
@@ -21,7 +21,7 @@ use crate::index::Unit;
 use crate::limits::MAX_METADATA_BYTES;
 
 pub(super) struct Document {
-    /// Never empty. A placement without a file lies in the file that was parsed.
+    /// Never empty. A `TiffData` without a file lies in the file that was parsed.
     images: Vec<Pixels>,
 }
 
@@ -38,22 +38,22 @@ impl Document {
         if let Some(name) = &describer {
             parsed = with_file(source, Some(name), |file| xml::parse(&text_of(file)?))?;
         }
-        let placements = parsed.images.iter().flat_map(|image| &image.placements);
-        let files: HashSet<_> = placements.map(|placement| &placement.file).collect();
+        let tiff_data = parsed.images.iter().flat_map(|image| &image.tiff_data);
+        let files: HashSet<_> = tiff_data.map(|entry| &entry.file).collect();
         // A file that is alone may have been renamed since it was written.
         let is_alone = files.len() == 1 && describer.is_none();
         let describer: Option<Arc<str>> = describer.map(Into::into);
-        for placement in parsed
+        for entry in parsed
             .images
             .iter_mut()
-            .flat_map(|image| &mut image.placements)
+            .flat_map(|image| &mut image.tiff_data)
         {
-            let Some(name) = placement.file.clone().or(describer.clone()) else {
+            let Some(name) = entry.file.clone().or(describer.clone()) else {
                 continue;
             };
             let has_own_uuid = own_uuid.is_some() && parsed.uuids.get(&name) == own_uuid.as_ref();
             let is_own = is_alone || has_own_uuid || *name == *source.name();
-            placement.file = Some(name).filter(|_| !is_own);
+            entry.file = Some(name).filter(|_| !is_own);
         }
         let images = parsed.images;
         Ok((!images.is_empty()).then_some(Self { images }))
@@ -82,7 +82,7 @@ impl Document {
     /// or it does not fit them because a program copied it from another file. `pages` is how many
     /// the file has, if they have been counted.
     pub(super) fn places_pages(&self, pages: Option<u64>, form: &Form, options: Options) -> bool {
-        let is_linked = |image: &Pixels| image.placements.iter().any(|each| each.file.is_some());
+        let is_linked = |image: &Pixels| image.tiff_data.iter().any(|each| each.file.is_some());
         if options.follows_sets && self.images.iter().any(is_linked) {
             return true;
         }
@@ -91,17 +91,17 @@ impl Document {
         if self.own_images().len() > 1 && pages.is_none_or(|pages| pages > described) {
             return true;
         }
-        first.placements.len() > 1 && !is_linked(first) && pages.is_none_or(|all| all == described)
+        first.tiff_data.len() > 1 && !is_linked(first) && pages.is_none_or(|all| all == described)
     }
 
     /// The images that [`Self::places_pages`] was true for.
     pub(super) fn into_images(mut self, pages: Option<u64>, options: Options) -> Vec<OmeImage> {
-        self.images.retain(|image| !image.placements.is_empty());
+        self.images.retain(|image| !image.tiff_data.is_empty());
         if !options.follows_sets {
             self.images.retain(has_own_pages);
         }
-        let placements = self.images.iter().flat_map(|image| &image.placements);
-        let own = placements.filter(|placement| placement.file.is_none());
+        let tiff_data = self.images.iter().flat_map(|image| &image.tiff_data);
+        let own = tiff_data.filter(|entry| entry.file.is_none());
         let own_end = own.map(|each| Some(each.page.saturating_add(each.count?)));
         let described = own_end
             .collect::<Option<Vec<_>>>()
@@ -112,7 +112,7 @@ impl Document {
             && !options.follows_sets
         {
             let starts_within =
-                |image: &Pixels| image.placements.iter().any(|each| each.page < pages);
+                |image: &Pixels| image.tiff_data.iter().any(|each| each.page < pages);
             if self.images.iter().any(starts_within) {
                 self.images.retain(starts_within);
             }
@@ -136,7 +136,7 @@ fn text_of(file: &dyn ByteSource) -> Result<String> {
 }
 
 fn has_own_pages(image: &Pixels) -> bool {
-    image.placements.iter().any(|each| each.file.is_none())
+    image.tiff_data.iter().any(|each| each.file.is_none())
 }
 
 /// One image of a description.
@@ -153,21 +153,21 @@ impl OmeImage {
     }
 
     pub(in crate::image) fn linked_names(&self) -> Vec<String> {
-        let placements = self.pixels.placements.iter();
-        let names: HashSet<_> = placements.filter_map(|each| each.file.as_deref()).collect();
+        let tiff_data = self.pixels.tiff_data.iter();
+        let names: HashSet<_> = tiff_data.filter_map(|each| each.file.as_deref()).collect();
         names.into_iter().map(str::to_owned).collect()
     }
 
     pub(in crate::image) fn heap_bytes(&self) -> usize {
-        self.pixels.placements.len() * size_of::<Placement>() + 4096
+        self.pixels.tiff_data.len() * size_of::<TiffData>() + 4096
     }
 
     pub(in crate::image) fn levels(&self, source: &dyn ByteSource) -> Result<Vec<Level>> {
         // A page in this file is the model for the others, so that a missing file spoils no more
         // than its own planes.
-        let placements = &self.pixels.placements;
-        let own = placements.iter().find(|each| each.file.is_none());
-        let model = own.unwrap_or(&placements[0]);
+        let tiff_data = &self.pixels.tiff_data;
+        let own = tiff_data.iter().find(|each| each.file.is_none());
+        let model = own.unwrap_or(&tiff_data[0]);
         with_file(source, model.file.as_deref(), |file| {
             let directory = chain::directory(file, model.page)?;
             let page = Page::read(file, &directory)?;
@@ -195,22 +195,22 @@ impl OmeImage {
         let total = meaning.page_count();
         let misplaced = || damaged("its OME-XML does not place each plane once");
         let mut runs = Vec::new();
-        for placement in &self.pixels.placements {
+        for entry in &self.pixels.tiff_data {
             let mut first = 0;
             for (axis, length) in &meaning.pages {
-                let position = placement.position(axis);
+                let position = entry.position(axis);
                 if position >= *length {
                     return Err(misplaced());
                 }
                 first = first * length + position;
             }
             // Without a count, a file's pages reach to where the next file's start.
-            let count = placement.count.unwrap_or(0);
-            if count > total - first || placement.page > u32::MAX.into() {
+            let count = entry.count.unwrap_or(0);
+            if count > total - first || entry.page > u32::MAX.into() {
                 return Err(misplaced());
             }
-            if placement.count != Some(0) {
-                let (file, page) = (placement.file.clone(), placement.page);
+            if entry.count != Some(0) {
+                let (file, page) = (entry.file.clone(), entry.page);
                 runs.push(Run {
                     first,
                     count,

@@ -17,15 +17,15 @@ const JPEG_MARKER_BYTES: u64 = 2;
 
 pub(super) struct Page {
     pub(super) coding: Coding,
-    places: Places,
+    table: TileTable,
     /// What each of its JPEG tiles lacks at its start.
     pub(super) prefix: Vec<u8>,
 }
 
-enum Places {
+enum TileTable {
     /// Uncompressed rows without gaps, from this offset on.
     Plain(u64),
-    Tables {
+    Fields {
         offsets: Field,
         lengths: Option<Field>,
         /// LSM states the lengths that compressed strips have when they are decoded.
@@ -62,18 +62,18 @@ impl Page {
                 prefix.len() - 2
             });
         }
-        let places = Places::Tables {
+        let table = TileTable::Fields {
             offsets,
             lengths: directory.field(lengths),
             lengths_are_decoded: directory.variant.is_lsm,
         };
         let mut page = Self {
             coding,
-            places,
+            table,
             prefix,
         };
         if let Some(offset) = page.start_without_gaps(source)? {
-            page.places = Places::Plain(offset);
+            page.table = TileTable::Plain(offset);
             page.coding.recut();
         }
         Ok(page)
@@ -103,9 +103,9 @@ impl Page {
 
     /// Where the samples start, if they lie in order and without gaps.
     pub(super) fn plain_offset(&self) -> Option<u64> {
-        match self.places {
-            Places::Plain(offset) => Some(offset),
-            Places::Tables { .. } => None,
+        match self.table {
+            TileTable::Plain(offset) => Some(offset),
+            TileTable::Fields { .. } => None,
         }
     }
 
@@ -126,8 +126,8 @@ impl Page {
         tiles: Range<u64>,
     ) -> Result<Vec<Option<Range<u64>>>> {
         let coding = &self.coding;
-        let (offsets, lengths, lengths_are_decoded) = match self.places {
-            Places::Plain(offset) => {
+        let (offsets, lengths, lengths_are_decoded) = match self.table {
+            TileTable::Plain(offset) => {
                 let place = |tile: u64| {
                     let (sheet, down) = (tile / coding.tiles_down(), tile % coding.tiles_down());
                     let row = sheet * coding.form.rows + down * coding.tile_rows;
@@ -136,7 +136,7 @@ impl Page {
                 };
                 return Ok(tiles.map(place).collect());
             }
-            Places::Tables {
+            TileTable::Fields {
                 offsets,
                 lengths,
                 lengths_are_decoded,

@@ -9,7 +9,7 @@ use super::page::Page;
 use crate::error::{Result, error, fail};
 use crate::image::samples::Samples;
 use crate::image::source::with_file;
-use crate::image::tiles::Places;
+use crate::image::tiles::TileRanges;
 use crate::image::{ByteSource, allocate, damaged};
 use crate::index::Position;
 
@@ -225,7 +225,7 @@ impl Pages {
         &self,
         file: &dyn ByteSource,
         tiles: &[(u64, u64)],
-    ) -> Result<Places> {
+    ) -> Result<TileRanges> {
         let number = tiles.first().map_or(0, |tile| tile.0);
         let page = self.page_in(file, number)?;
         if page.coding != self.coding {
@@ -237,7 +237,7 @@ impl Pages {
             );
         }
         let place = |&(_, tile): &(u64, u64)| Ok(page.locate(file, tile..tile + 1)?.swap_remove(0));
-        Ok(Places {
+        Ok(TileRanges {
             ranges: tiles.iter().map(place).collect(),
             prefix: page.prefix.clone(),
         })

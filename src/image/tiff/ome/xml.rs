@@ -32,14 +32,14 @@ pub(super) struct Parsed {
 pub(super) struct Pixels {
     pub(super) attributes: Keys,
     pub(super) first_plane: Option<Keys>,
-    pub(super) placements: Vec<Placement>,
+    pub(super) tiff_data: Vec<TiffData>,
     pub(super) channels: Vec<Channel>,
     /// The axis that a "modulo" annotation divides in two.
     pub(super) folded_axis: Option<String>,
 }
 
-/// A `TiffData` element: some planes that follow each other, and their pages.
-pub(super) struct Placement {
+/// Some planes that follow each other, and their pages.
+pub(super) struct TiffData {
     /// The first plane, along t, c and z.
     first: [u64; 3],
     pub(super) file: Option<Arc<str>>,
@@ -48,7 +48,7 @@ pub(super) struct Placement {
     pub(super) count: Option<u64>,
 }
 
-impl Placement {
+impl TiffData {
     fn new(keys: &Keys) -> Self {
         let page = keys.get("IFD");
         let count = keys.get("PlaneCount").or(keys.get("NumPlanes"));
@@ -182,7 +182,7 @@ impl Parser {
         let image_number = self.parsed.images.len() - 1;
         let image = &mut self.parsed.images[image_number];
         match name {
-            b"TiffData" => image.placements.push(Placement::new(&attributes(element))),
+            b"TiffData" => image.tiff_data.push(TiffData::new(&attributes(element))),
             b"Plane" if image.first_plane.is_none() => {
                 image.first_plane = Some(attributes(element))
             }
@@ -198,13 +198,13 @@ impl Parser {
             }
             b"UUID" => {
                 let keys = attributes(element);
-                if let (Some(placement), Some(name)) =
-                    (image.placements.last_mut(), keys.text("FileName"))
+                if let (Some(entry), Some(name)) =
+                    (image.tiff_data.last_mut(), keys.text("FileName"))
                 {
-                    // Thousands of placements share a few names.
+                    // Thousands of elements share a few names.
                     let known = self.parsed.uuids.get_key_value(name);
                     let name = known.map_or_else(|| name.into(), |(name, _)| name.clone());
-                    placement.file = Some(name.clone());
+                    entry.file = Some(name.clone());
                     self.awaited = Some(Awaited::Uuid(name));
                 }
             }
