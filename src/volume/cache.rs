@@ -53,6 +53,7 @@ pub(super) struct Query<'a> {
     pub(super) grid: &'a Grid,
     /// For the blocks that have to be loaded.
     pub(super) form: &'a Form,
+    pub(super) growth: Option<Growth<'a>>,
     pub(super) purpose: Purpose,
     pub(super) now: Instant,
     /// How long what was read is trusted.
@@ -61,6 +62,15 @@ pub(super) struct Query<'a> {
     pub(super) not_before: Option<Instant>,
     /// Whether the reader can do without these voxels of one chunk. It is called under the lock.
     pub(super) is_hidden: &'a dyn Fn(&Lattice) -> bool,
+}
+
+/// Lets a new block take in further rows of chunks from the same object, which saves requests.
+#[derive(Clone, Copy)]
+pub(super) struct Growth<'a> {
+    pub(super) objects: &'a Grid,
+    /// Every chunk that this touches is about to be looked up.
+    pub(super) wanted: &'a Region,
+    pub(super) most_chunks: u64,
 }
 
 /// Some of the voxels that were looked up, and where they come from.

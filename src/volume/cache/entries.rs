@@ -141,6 +141,12 @@ impl Blocks {
         holders.find(|id| self.entries.peek(id).is_some_and(serves))
     }
 
+    /// Whether some block holds part of a chunk in `cells`.
+    pub(super) fn holds_any(&self, cells: &Region) -> bool {
+        let mut chunks = cells.positions();
+        chunks.any(|chunk| !self.holders(&chunk).is_empty())
+    }
+
     /// The block that holds just this chunk, in memory and as it was decoded.
     pub(super) fn alone(&self, chunk: &[u64]) -> Option<(u64, Block)> {
         if !(0..chunk.len()).all(|axis| self.cells.range(axis).contains(&chunk[axis])) {

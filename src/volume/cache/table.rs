@@ -10,7 +10,7 @@ use lru::LruCache;
 
 use super::entries::{Blocks, Entry, Prefetch};
 use super::{
-    Block, CachedChunk, Counts, DatasetId, Found, Load, Piece, Purpose, Query, Source, Voxels,
+    Block, CachedChunk, Counts, DatasetId, Found, Growth, Load, Piece, Purpose, Query, Source, Voxels,
 };
 use crate::index::{Grid, Lattice, Position, Region, Run};
 
@@ -234,11 +234,37 @@ impl Table {
         if form.depth.is_some() {
             let axis = form.layout.slowest;
             region = region.with_range(axis, form.band(grid, axis, row.0[axis].start));
+        } else if let Some(growth) = query.growth {
+            region = self.grown(query, growth, region);
         }
         Block {
             region,
             layout: form.layout,
         }
+    }
+
+    /// `region`, and as many of the missing rows and planes of chunks after it as `growth` allows.
+    fn grown(&self, query: &Query, growth: Growth, mut region: Region) -> Region {
+        let (grid, blocks) = (query.grid, self.datasets.get(&query.dataset));
+        let Some(allowed) = growth.objects.enclosing(&region).intersect(growth.wanted) else {
+            return region;
+        };
+        let allowed = grid.cells_of(&allowed);
+        let mut cells = grid.cells_of(&region);
+        for axis in (0..query.form.row_axis).rev() {
+            while cells.end[axis] < allowed.end[axis] {
+                let next = cells.end[axis];
+                let more = cells.clone().with_range(axis, next..next + 1);
+                if cells.count() + more.count() > growth.most_chunks
+                    || blocks.is_some_and(|blocks| blocks.holds_any(&more))
+                {
+                    return region;
+                }
+                cells.end[axis] += 1;
+                region.end[axis] = grid.range_along(axis, next).end;
+            }
+        }
+        region
     }
 
     /// Marks a block as used, sees that it is or will be loaded, and notes that in `found`.

@@ -38,6 +38,8 @@ struct Fixture {
     now: Instant,
     not_before: Option<Instant>,
     hidden: Option<Region>,
+    /// The objects that blocks may grow within, and the most chunks.
+    growth: Option<(Grid, u64)>,
 }
 
 impl Fixture {
@@ -51,6 +53,7 @@ impl Fixture {
             now: Instant::now(),
             not_before: None,
             hidden: None,
+            growth: None,
         }
     }
 
@@ -59,10 +62,17 @@ impl Fixture {
             let hidden = self.hidden.as_ref();
             hidden.is_some_and(|hidden| hidden.contains(&part.bounds()))
         };
+        let whole = region(wanted);
+        let growth = self.growth.as_ref().map(|(objects, most_chunks)| Growth {
+            objects,
+            wanted: &whole,
+            most_chunks: *most_chunks,
+        });
         let query = Query {
             dataset: DATASET,
             grid: &self.grid,
             form: &form,
+            growth,
             purpose,
             now: self.now,
             refresh: REFRESH,
@@ -162,6 +172,27 @@ fn missing_chunks_become_blocks_of_the_form_asked_for() {
         );
         let found_voxels: u64 = found.pieces.iter().map(|piece| piece.lattice.count()).sum();
         assert_eq!(found_voxels, region(&wanted).count(), "{wanted:?}");
+    }
+}
+
+#[test]
+fn blocks_grow_over_the_missing_rows_of_a_shard() {
+    let half = [0..8, 0..8, 0..8];
+    // What is cached already, the most chunks, what is read, and the blocks to load.
+    let cases: [(Option<Ranges>, u64, Ranges, &[Ranges]); 4] = [
+        (None, 8, [0..8, 0..8, 0..16], &[half.clone(), [0..8, 0..8, 8..16]]),
+        (None, 8, [0..1, 0..8, 0..8], &[[0..4, 0..8, 0..8]]),
+        (None, 7, half.clone(), &[[0..4, 0..8, 0..8], [4..8, 0..8, 0..8]]),
+        (Some([7..8, 7..8, 0..8]), 8, half.clone(), &[[0..4, 0..8, 0..8], [4..8, 0..4, 0..8]]),
+    ];
+    for (cached, most_chunks, wanted, expected) in cases {
+        let mut fixture = Fixture::new(1 << 20);
+        if let Some(cached) = cached {
+            fixture.finish(fixture.read(&cached));
+        }
+        fixture.growth = Some((fixture.grid.coarsened(&[2, 2, 2]), most_chunks));
+        let found = fixture.find(Purpose::Read, form(2, None), &wanted);
+        assert_eq!(blocks(&found), Vec::from_iter(expected.iter().map(region)), "{wanted:?}");
     }
 }
 

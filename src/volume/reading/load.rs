@@ -105,11 +105,7 @@ impl<'a> Loading<'a> {
             return self.load_chunk(block, &chunks);
         }
         let decoded = sizes.decoded_together.min(count);
-        let fetched = sizes
-            .fetched_together
-            .iter()
-            .fold(decoded, |a, b| a.max(*b))
-            .min(count);
+        let fetched = sizes.most_fetched.max(decoded).min(count);
         let block_bytes = block.region.count() * sizes.item_size;
         let in_hand = (decoded + (fetched + decoded).min(count)) * sizes.chunk_bytes;
         self.work = account.reserve(block_bytes + in_hand + bookkeeping);

@@ -14,11 +14,11 @@ use super::{LentRows, Readers, Request};
 use crate::budget::{Account, Use};
 use crate::error::{Kind, Result, fail};
 use crate::format::Array;
-use crate::index::{Lattice, Placement, Region};
+use crate::index::{Grid, Lattice, Placement, Region};
 use crate::storage::Version;
 use crate::volume::buffers::Buffer;
 use crate::volume::cache::{
-    CachedChunk, Data, DatasetId, Form, Load, Memory, Part, Piece, Purpose, Query, Source, Voxels,
+    CachedChunk, Data, DatasetId, Form, Growth, Layout, Load, Memory, Part, Piece, Purpose, Query, Source, Voxels,
     bookkeeping_bytes,
 };
 use crate::volume::chunks::Chunks;
@@ -162,10 +162,19 @@ impl Reader {
         lanes: u64,
     ) -> Vec<Piece> {
         let is_read = matches!(purpose, Purpose::Read | Purpose::Retry);
+        let is_plain = form.layout == Layout::default() && purpose != Purpose::Retry;
+        let shards = self.sizes.shards.as_ref().filter(|_| is_plain);
+        let wanted = shards.and_then(|_| box_of_chunks(&self.sizes.grid, rows));
+        let growth = shards.zip(wanted.as_ref()).map(|(objects, wanted)| Growth {
+            objects,
+            wanted,
+            most_chunks: self.sizes.most_fetched,
+        });
         let query = Query {
             dataset: self.sizes.dataset,
             grid: &self.sizes.grid,
             form,
+            growth,
             purpose,
             now: Instant::now(),
             refresh: self.refresh,
@@ -444,6 +453,13 @@ impl Reader {
         let loads = cache.recheck(self.sizes.dataset, self.refresh, WATCHED_CHUNKS);
         self.queue(&loads, self.sizes.lanes, false);
     }
+}
+
+/// The hull of `rows`, which share no chunk, if they touch all of its chunks.
+fn box_of_chunks(grid: &Grid, rows: &[Lattice]) -> Option<Region> {
+    let hull = rows.iter().map(Lattice::bounds).reduce(|a, b| a.hull(&b))?;
+    let touched: u64 = rows.iter().map(|row| grid.count_touching(row)).sum();
+    (touched == grid.cells_of(&hull).count()).then_some(hull)
 }
 
 impl Drop for Reader {

@@ -68,6 +68,10 @@ pub(super) struct Sizes {
     pub(super) decoded_together: u64,
     /// For each axis, how many neighbours are worth fetching at once because they share an object.
     pub(super) fetched_together: Position,
+    /// The most chunks that are fetched at once.
+    pub(super) most_fetched: u64,
+    /// The shards of a remote dataset, of which one request may fetch several rows of chunks.
+    pub(super) shards: Option<Grid>,
 }
 
 impl Sizes {
@@ -104,8 +108,14 @@ impl Sizes {
         };
         let fetched_together: Position = (0..cells.len()).map(fetched_along).collect();
 
+        let shards = description.object_grid();
+        let shards = shards.filter(|objects| is_remote && *objects != description.grid);
+        let most_fetched = match shards {
+            Some(_) => most,
+            None => fetched_together.iter().copied().max().unwrap_or(1),
+        };
+
         // A load holds its chunks encoded, decoded, and in their block until that is cached.
-        let most_fetched = fetched_together.iter().copied().max().unwrap_or(1);
         let (lane_bytes, lanes);
         if is_remote {
             lane_bytes = (2 * most_fetched + decoded_together.min(most_fetched)) * chunk_bytes;
@@ -129,6 +139,8 @@ impl Sizes {
             work_bytes: (lanes * lane_bytes).min(cache_bytes / 2),
             decoded_together,
             fetched_together,
+            most_fetched,
+            shards,
         }
     }
 
