@@ -10,7 +10,8 @@ use lru::LruCache;
 
 use super::entries::{Blocks, Entry, Prefetch};
 use super::{
-    Block, CachedChunk, Counts, DatasetId, Found, Growth, Load, Piece, Purpose, Query, Source, Voxels,
+    Block, CachedChunk, Counts, DatasetId, Found, Growth, Load, Piece, Purpose, Query, Source,
+    Voxels,
 };
 use crate::index::{Grid, Lattice, Position, Region, Run};
 

@@ -180,10 +180,25 @@ fn blocks_grow_over_the_missing_rows_of_a_shard() {
     let half = [0..8, 0..8, 0..8];
     // What is cached already, the most chunks, what is read, and the blocks to load.
     let cases: [(Option<Ranges>, u64, Ranges, &[Ranges]); 4] = [
-        (None, 8, [0..8, 0..8, 0..16], &[half.clone(), [0..8, 0..8, 8..16]]),
+        (
+            None,
+            8,
+            [0..8, 0..8, 0..16],
+            &[half.clone(), [0..8, 0..8, 8..16]],
+        ),
         (None, 8, [0..1, 0..8, 0..8], &[[0..4, 0..8, 0..8]]),
-        (None, 7, half.clone(), &[[0..4, 0..8, 0..8], [4..8, 0..8, 0..8]]),
-        (Some([7..8, 7..8, 0..8]), 8, half.clone(), &[[0..4, 0..8, 0..8], [4..8, 0..4, 0..8]]),
+        (
+            None,
+            7,
+            half.clone(),
+            &[[0..4, 0..8, 0..8], [4..8, 0..8, 0..8]],
+        ),
+        (
+            Some([7..8, 7..8, 0..8]),
+            8,
+            half.clone(),
+            &[[0..4, 0..8, 0..8], [4..8, 0..4, 0..8]],
+        ),
     ];
     for (cached, most_chunks, wanted, expected) in cases {
         let mut fixture = Fixture::new(1 << 20);
@@ -192,7 +207,11 @@ fn blocks_grow_over_the_missing_rows_of_a_shard() {
         }
         fixture.growth = Some((fixture.grid.coarsened(&[2, 2, 2]), most_chunks));
         let found = fixture.find(Purpose::Read, form(2, None), &wanted);
-        assert_eq!(blocks(&found), Vec::from_iter(expected.iter().map(region)), "{wanted:?}");
+        assert_eq!(
+            blocks(&found),
+            Vec::from_iter(expected.iter().map(region)),
+            "{wanted:?}"
+        );
     }
 }
 

@@ -18,8 +18,8 @@ use crate::index::{Grid, Lattice, Placement, Region};
 use crate::storage::Version;
 use crate::volume::buffers::Buffer;
 use crate::volume::cache::{
-    CachedChunk, Data, DatasetId, Form, Growth, Layout, Load, Memory, Part, Piece, Purpose, Query, Source, Voxels,
-    bookkeeping_bytes,
+    CachedChunk, Data, DatasetId, Form, Growth, Layout, Load, Memory, Part, Piece, Purpose, Query,
+    Source, Voxels, bookkeeping_bytes,
 };
 use crate::volume::chunks::Chunks;
 
