@@ -40,6 +40,7 @@ use crate::limits::MAX_FILE_BYTES;
 pub(crate) use dataset::{Dataset, IdTable, Level, Voxels};
 pub(crate) use file::VoxelFile;
 use geometry::Geometry;
+pub(crate) use ids::too_many_ids;
 use layout::Layout;
 pub(crate) use layout::Unfinished;
 use term::Term;
@@ -156,8 +157,8 @@ impl View {
                 Arc::make_mut(&mut self.values).resample(stretches)?;
             }
             Term::Ids { first_new } => {
-                let voxels = geometry.selection().lattice();
-                Arc::make_mut(&mut self.values).number_ids(voxels, first_new)?;
+                let table = ids::table_name(geometry);
+                Arc::make_mut(&mut self.values).number_ids(table, first_new)?;
             }
         }
         Ok(())

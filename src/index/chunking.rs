@@ -1,6 +1,6 @@
 //! Choosing the shapes of chunks, shards and pyramid levels.
 
-use super::{Axis, Position, element_count};
+use super::{Axis, Position, Unit, element_count};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const SHARD_BYTES: u64 = 256 << 20;
@@ -8,16 +8,14 @@ const SHARD_BYTES: u64 = 256 << 20;
 const SHARDED_FROM_BYTES: u64 = 4 << 30;
 
 fn bytes(shape: &[u64], item_size: usize) -> u64 {
-    element_count(shape)
-        .unwrap_or(u64::MAX)
-        .saturating_mul(item_size as u64)
+    let count = element_count(shape).unwrap_or(u64::MAX);
+    count.saturating_mul(item_size as u64)
 }
 
 /// The numbers of the axes named `z`, `y` and `x`, or else of the last three.
 pub(crate) fn spatial_axes(axes: &[Axis]) -> Vec<usize> {
-    let named: Vec<_> = (0..axes.len())
-        .filter(|&axis| matches!(&*axes[axis].name, "z" | "y" | "x"))
-        .collect();
+    let mut named: Vec<usize> = (0..axes.len()).collect();
+    named.retain(|&axis| matches!(&*axes[axis].name, "z" | "y" | "x"));
     if named.is_empty() {
         (axes.len().saturating_sub(3)..axes.len()).collect()
     } else {
@@ -27,37 +25,33 @@ pub(crate) fn spatial_axes(axes: &[Axis]) -> Vec<usize> {
 
 /// A voxel's edges in one unit. Unless all spatial ones are known, it counts as a cube.
 fn voxel_edges(axes: &[Axis]) -> Vec<f64> {
-    let edge = |axis: &Axis| {
-        let scale = axis.scale.as_ref()?;
-        Some(
-            scale
-                .length_unit()
-                .map_or(scale.step, |unit| {
-                    unit.convert(scale.step, super::Unit::Nanometer)
-                })
-                .abs(),
-        )
-    };
-    let known = spatial_axes(axes)
-        .iter()
-        .all(|&axis| axes[axis].scale.is_some());
-    axes.iter()
-        .map(|axis| edge(axis).filter(|_| known).unwrap_or(1.0))
-        .collect()
+    let mut edges = vec![1.0; axes.len()];
+    let is_unknown = |axis: usize| axes[axis].scale.is_none();
+    if spatial_axes(axes).into_iter().any(is_unknown) {
+        return edges;
+    }
+    for (edge, axis) in edges.iter_mut().zip(axes) {
+        let Some(scale) = &axis.scale else { continue };
+        *edge = match scale.length_unit() {
+            Some(unit) => unit.convert(scale.step.abs(), Unit::Nanometer),
+            None => scale.step.abs(),
+        };
+    }
+    edges
 }
 
 /// A chunk of up to 1 MiB that is about a cube in the world, and one position along other axes.
 pub(crate) fn choose_chunk(shape: &[u64], axes: &[Axis], item_size: usize) -> Position {
-    let (spatial, edges) = (spatial_axes(axes), voxel_edges(axes));
+    let edges = voxel_edges(axes);
     let mut chunk: Position = shape.iter().map(|_| 1).collect();
+    // Fastest first, so that it wins among equals.
+    let mut growing = spatial_axes(axes);
+    growing.reverse();
     while bytes(&chunk, item_size) < CHUNK_BYTES {
-        let extent = |axis: &usize| chunk[*axis] as f64 * edges[*axis];
-        let growing = spatial
-            .iter()
-            .rev()
-            .copied()
-            .filter(|&axis| chunk[axis] < shape[axis]);
-        let Some(shortest) = growing.min_by(|a, b| extent(a).total_cmp(&extent(b))) else {
+        growing.retain(|&axis| chunk[axis] < shape[axis]);
+        let extent = |axis: usize| chunk[axis] as f64 * edges[axis];
+        let by_extent = |a: &&usize, b: &&usize| extent(**a).total_cmp(&extent(**b));
+        let Some(&shortest) = growing.iter().min_by(by_extent) else {
             break;
         };
         chunk[shortest] *= 2;
@@ -77,18 +71,14 @@ pub(crate) fn choose_shard(
         return None;
     }
     let mut shard: Position = chunk.into();
+    let mut growing: Vec<usize> = (0..shape.len()).rev().collect();
     while bytes(&shard, item_size) < SHARD_BYTES {
-        let growing = (0..shape.len())
-            .rev()
-            .filter(|&axis| shard[axis] < shape[axis]);
-        let next = growing.min_by_key(|&axis| {
-            if matches!(&*axes[axis].name, "y" | "x") {
-                shard[axis]
-            } else {
-                u64::MAX
-            }
-        });
-        shard[next?] *= 2;
+        growing.retain(|&axis| shard[axis] < shape[axis]);
+        let is_in_section = |axis: &&usize| matches!(&*axes[**axis].name, "y" | "x");
+        let in_section = growing.iter().filter(is_in_section);
+        let shortest = in_section.min_by_key(|&&axis| shard[axis]);
+        let next = *shortest.or(growing.first())?;
+        shard[next] *= 2;
     }
     Some(shard)
 }
@@ -97,23 +87,21 @@ pub(crate) fn choose_shard(
 /// that takes the voxel further from a cube.
 pub(crate) fn choose_halving(shape: &[u64], axes: &[Axis], chunk: &[u64]) -> Option<Position> {
     let edges = voxel_edges(axes);
-    // Two voxels either side of the world's origin never merge.
+    // Levels are aligned to coordinate 0, so the voxels at -1 and 0 stay two at every level.
     let mut spatial = spatial_axes(axes);
     spatial.retain(|&axis| shape[axis] > 2 || (shape[axis] == 2 && axes[axis].voxel_offset != -1));
     if spatial.iter().all(|&axis| shape[axis] <= chunk[axis]) {
         return None;
     }
-    let finest = spatial
-        .iter()
-        .map(|&axis| edges[axis])
-        .fold(f64::INFINITY, f64::min);
-    let is_halved =
-        |axis| spatial.contains(&axis) && edges[axis] <= finest * std::f64::consts::SQRT_2;
-    Some(
-        (0..shape.len())
-            .map(|axis| if is_halved(axis) { 2 } else { 1 })
-            .collect(),
-    )
+    let spatial_edges = spatial.iter().map(|&axis| edges[axis]);
+    let finest = spatial_edges.fold(f64::INFINITY, f64::min);
+    let mut factors: Position = shape.iter().map(|_| 1).collect();
+    for axis in spatial {
+        if edges[axis] <= finest * std::f64::consts::SQRT_2 {
+            factors[axis] = 2;
+        }
+    }
+    Some(factors)
 }
 
 #[cfg(test)]

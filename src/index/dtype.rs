@@ -85,21 +85,17 @@ impl Dtype {
     /// Turns whole voxels from one byte order into the other.
     pub(crate) fn swap_bytes(self, voxels: &mut [u8]) {
         fn swap<const N: usize>(bytes: &mut [u8]) {
-            bytes
-                .as_chunks_mut::<N>()
-                .0
-                .iter_mut()
-                .for_each(|number| number.reverse());
+            let (numbers, _) = bytes.as_chunks_mut::<N>();
+            for number in numbers {
+                number.reverse();
+            }
         }
-        match if self.kind() == 'c' {
-            self.size() / 2
-        } else {
-            self.size()
-        } {
-            2 => swap::<2>(voxels),
-            4 => swap::<4>(voxels),
-            8 => swap::<8>(voxels),
-            _ => {}
+        // The two parts of a complex number are swapped each by itself.
+        match self {
+            Self::Bool | Self::U8 | Self::I8 => {}
+            Self::U16 | Self::I16 | Self::F16 => swap::<2>(voxels),
+            Self::U32 | Self::I32 | Self::F32 | Self::C64 => swap::<4>(voxels),
+            Self::U64 | Self::I64 | Self::F64 | Self::C128 => swap::<8>(voxels),
         }
     }
 }

@@ -27,12 +27,10 @@ impl Grid {
 
     /// The grid whose cells are `factors` of these cells along each axis.
     pub(crate) fn coarsened(&self, factors: &[u64]) -> Self {
-        let cell = self
-            .cell
-            .iter()
-            .zip(factors)
-            .map(|(len, factor)| len.saturating_mul(*factor))
-            .collect();
+        let mut cell = self.cell.clone();
+        for (len, factor) in cell.iter_mut().zip(factors) {
+            *len = len.saturating_mul(*factor);
+        }
         Self {
             cell,
             ..self.clone()
@@ -42,10 +40,8 @@ impl Grid {
     /// The indexes of the cells that `region` touches.
     pub(crate) fn cells_of(&self, region: &Region) -> Region {
         Region::from_ranges((0..self.shape.len()).map(|axis| {
-            let (start, end) = (
-                region.start[axis] + self.offset[axis],
-                region.end[axis] + self.offset[axis],
-            );
+            let start = region.start[axis] + self.offset[axis];
+            let end = region.end[axis] + self.offset[axis];
             if start == end {
                 0..0
             } else {
@@ -62,10 +58,9 @@ impl Grid {
     /// The dataset's positions along `axis` within the cells of that `index`.
     pub(crate) fn range_along(&self, axis: usize, index: u64) -> Range<u64> {
         let edge = |index: u64| {
-            index
-                .saturating_mul(self.cell[axis])
-                .saturating_sub(self.offset[axis])
-                .min(self.shape[axis])
+            let in_grid = index.saturating_mul(self.cell[axis]);
+            let in_dataset = in_grid.saturating_sub(self.offset[axis]);
+            in_dataset.min(self.shape[axis])
         };
         edge(index)..edge(index + 1)
     }
@@ -73,11 +68,11 @@ impl Grid {
     /// How many cells [`Self::cells_touching`] gives.
     pub(crate) fn count_touching(&self, lattice: &Lattice) -> u64 {
         let hull = self.cells_of(&lattice.bounds()).shape();
-        let counts = hull
-            .iter()
-            .zip(&lattice.0)
-            .map(|(cells, run)| run.len.min(*cells));
-        counts.fold(1, u64::saturating_mul)
+        let mut count = 1u64;
+        for (cells, run) in hull.into_iter().zip(&lattice.0) {
+            count = count.saturating_mul(run.len.min(cells));
+        }
+        count
     }
 
     /// The indexes of all cells that hold voxels.
@@ -91,23 +86,21 @@ impl Grid {
         lattice: &Lattice,
     ) -> impl Iterator<Item = Position> + use<> {
         let hull = self.cells_of(&lattice.bounds());
-        let skips = |axis: usize| lattice.0[axis].step > self.cell[axis];
-        let counts: Position = (0..hull.rank())
-            .map(|axis| {
-                if skips(axis) {
-                    lattice.0[axis].len
-                } else {
-                    hull.end[axis] - hull.start[axis]
-                }
-            })
-            .collect();
+        // Where the step is longer than a cell, each voxel has a cell of its own.
+        let mut counts = hull.shape();
+        for (axis, run) in lattice.0.iter().enumerate() {
+            if run.step > self.cell[axis] {
+                counts[axis] = run.len;
+            }
+        }
         let (grid, lattice) = (self.clone(), lattice.clone());
         Region::whole(&counts).positions().map(move |mut cell| {
-            for (axis, (index, run)) in cell.iter_mut().zip(&lattice.0).enumerate() {
-                *index = match run.step > grid.cell[axis] {
-                    true => (run.start + *index * run.step + grid.offset[axis]) / grid.cell[axis],
-                    false => hull.start[axis] + *index,
-                };
+            for (axis, run) in lattice.0.iter().enumerate() {
+                if run.step > grid.cell[axis] {
+                    cell[axis] = grid.index_along(axis, run.at(cell[axis]));
+                } else {
+                    cell[axis] += hull.start[axis];
+                }
             }
             cell
         })

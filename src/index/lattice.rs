@@ -13,26 +13,28 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    pub(crate) fn at(self, number: u64) -> u64 {
+        self.start + number * self.step
+    }
+
     /// One past the last position.
     pub(crate) fn end(self) -> u64 {
-        self.len
-            .checked_sub(1)
-            .map_or(self.start, |last| self.start + last * self.step + 1)
+        if self.len == 0 {
+            return self.start;
+        }
+        self.at(self.len - 1) + 1
     }
 
     /// The positions within `low..high`.
     pub(crate) fn clip(self, low: u64, high: u64) -> Option<Self> {
-        let (low, high) = (
-            low.max(self.start) - self.start,
-            high.min(self.end()).saturating_sub(self.start),
-        );
-        let (first, end) = if self.step == 1 {
-            (low, high)
-        } else {
-            (low.div_ceil(self.step), high.div_ceil(self.step))
-        };
+        let mut first = low.saturating_sub(self.start);
+        let mut end = high.min(self.end()).saturating_sub(self.start);
+        // Every read comes here for each of its chunks, and dividing is slow.
+        if self.step > 1 {
+            (first, end) = (first.div_ceil(self.step), end.div_ceil(self.step));
+        }
         (first < end).then(|| Self {
-            start: self.start + first * self.step,
+            start: self.at(first),
             step: self.step,
             len: end - first,
         })
@@ -50,12 +52,12 @@ impl Run {
         }
         // Shared positions recur every `period` steps of the sparser run.
         let period = dense.step / gcd(sparse.step, dense.step);
-        let at = |number: u64| sparse.start + number * sparse.step;
-        let first = (0..period.min(sparse.len))
-            .find(|&number| (at(number) - dense.start).is_multiple_of(dense.step))?;
+        let is_shared =
+            |&number: &u64| (sparse.at(number) - dense.start).is_multiple_of(dense.step);
+        let first = (0..period.min(sparse.len)).find(is_shared)?;
         let len = (sparse.len - first).div_ceil(period);
         Some(Self {
-            start: at(first),
+            start: sparse.at(first),
             step: if len == 1 { 1 } else { sparse.step * period },
             len,
         })
@@ -84,21 +86,19 @@ impl Lattice {
     }
 
     pub(crate) fn clip(&self, region: &Region) -> Option<Self> {
-        let runs = self
-            .0
-            .iter()
-            .enumerate()
-            .map(|(axis, run)| run.clip(region.start[axis], region.end[axis]));
-        runs.collect::<Option<_>>().map(Self)
+        let mut runs = SmallVec::new();
+        for (axis, run) in self.0.iter().enumerate() {
+            runs.push(run.clip(region.start[axis], region.end[axis])?);
+        }
+        Some(Self(runs))
     }
 
     pub(crate) fn intersect(&self, other: &Self) -> Option<Self> {
-        self.0
-            .iter()
-            .zip(&other.0)
-            .map(|(a, b)| a.intersect(*b))
-            .collect::<Option<_>>()
-            .map(Self)
+        let mut runs = SmallVec::new();
+        for (ours, theirs) in self.0.iter().zip(&other.0) {
+            runs.push(ours.intersect(*theirs)?);
+        }
+        Some(Self(runs))
     }
 
     pub(crate) fn contains(&self, other: &Self) -> bool {
@@ -108,17 +108,11 @@ impl Lattice {
 
 impl From<&Region> for Lattice {
     fn from(region: &Region) -> Self {
-        Self(
-            region
-                .start
-                .iter()
-                .zip(&region.end)
-                .map(|(&start, end)| Run {
-                    start,
-                    step: 1,
-                    len: end - start,
-                })
-                .collect(),
-        )
+        let run = |axis: usize| Run {
+            start: region.start[axis],
+            step: 1,
+            len: region.end[axis] - region.start[axis],
+        };
+        Self((0..region.rank()).map(run).collect())
     }
 }

@@ -80,16 +80,16 @@ impl Placement {
 
     /// Only the voxels that are also in `wanted`.
     pub(crate) fn restrict(&self, wanted: &Lattice) -> Option<Self> {
-        self.lattice
-            .intersect(wanted)
-            .map(|shared| self.narrowed(shared))
+        Some(self.narrowed(self.lattice.intersect(wanted)?))
     }
 
     fn narrowed(&self, subset: Lattice) -> Self {
-        let mut offset = self.offset;
-        let strides = (subset.0.iter().enumerate())
-            .map(|(axis, some)| self.follow(axis, *some, &mut offset))
-            .collect();
+        let (mut offset, mut strides) = (self.offset, SmallVec::new());
+        for (axis, &run) in subset.0.iter().enumerate() {
+            let (skipped, stride) = self.along(axis, run);
+            offset += skipped;
+            strides.push(stride);
+        }
         Self {
             lattice: subset,
             offset,
@@ -98,35 +98,29 @@ impl Placement {
         }
     }
 
-    /// Moves `offset` to the first of `some` of an axis's positions, and gives their stride.
-    fn follow(&self, axis: usize, some: Run, offset: &mut i64) -> i64 {
+    /// For `some` of an axis's positions: the bytes from its first position to the first of those,
+    /// and the bytes between two of those.
+    fn along(&self, axis: usize, some: Run) -> (i64, i64) {
         let (all, stride) = (self.lattice.0[axis], self.strides[axis]);
-        let steps = |distance: u64| {
-            (if all.step > 1 {
-                distance / all.step
-            } else {
-                distance
-            }) as i64
+        let bytes_over = |mut distance: u64| {
+            // Dividing is slow, and seldom needed.
+            if all.step > 1 {
+                distance /= all.step;
+            }
+            distance as i64 * stride
         };
-        *offset += steps(some.start - all.start) * stride;
-        if some.len > 1 {
-            stride * steps(some.step)
-        } else {
-            0
-        }
+        let between = if some.len > 1 { some.step } else { 0 };
+        (bytes_over(some.start - all.start), bytes_over(between))
     }
 
     /// The bytes from the first voxel in the buffer to the last.
     pub(crate) fn byte_range(&self) -> Range<u64> {
-        let reaches = || {
-            self.lattice
-                .0
-                .iter()
-                .zip(&self.strides)
-                .map(|(run, stride)| (run.len as i64 - 1) * stride)
-        };
-        let low = self.offset + reaches().filter(|reach| *reach < 0).sum::<i64>();
-        let high = self.offset + reaches().filter(|reach| *reach > 0).sum::<i64>();
+        let (mut low, mut high) = (self.offset, self.offset);
+        for (run, stride) in self.lattice.0.iter().zip(&self.strides) {
+            let first_to_last = (run.len as i64 - 1) * stride;
+            low += first_to_last.min(0);
+            high += first_to_last.max(0);
+        }
         low as u64..high as u64 + self.item_size as u64
     }
 
@@ -144,27 +138,23 @@ impl Placement {
     /// How the voxels that two buffers share get from the one laid out as `self` to the other.
     pub(crate) fn transfer(&self, to: &Self) -> Option<Transfer> {
         // This runs for every chunk of every read, so it builds no lattices.
-        let (mut from_offset, mut to_offset, mut loops) = (self.offset, to.offset, SmallVec::new());
+        let (mut from_offset, mut to_offset) = (self.offset as isize, to.offset as isize);
+        let mut loops = SmallVec::new();
         for (axis, (ours, theirs)) in self.lattice.0.iter().zip(&to.lattice.0).enumerate() {
             let shared = ours.intersect(*theirs)?;
-            let (from, to) = (
-                self.follow(axis, shared, &mut from_offset),
-                to.follow(axis, shared, &mut to_offset),
-            );
+            let (from_skipped, from_stride) = self.along(axis, shared);
+            let (to_skipped, to_stride) = to.along(axis, shared);
+            from_offset += from_skipped as isize;
+            to_offset += to_skipped as isize;
             if shared.len > 1 {
                 loops.push(Loop {
                     count: shared.len as usize,
-                    from: from as isize,
-                    to: to as isize,
+                    from: from_stride as isize,
+                    to: to_stride as isize,
                 });
             }
         }
-        Some(Transfer::new(
-            from_offset as isize,
-            to_offset as isize,
-            self.item_size,
-            loops,
-        ))
+        Some(Transfer::new(from_offset, to_offset, self.item_size, loops))
     }
 
     /// Copies the voxels that `source`, laid out as `self`, shares with `target`, laid out as `to`.
@@ -180,13 +170,15 @@ impl Placement {
         let Some(part) = self.restrict(part) else {
             return;
         };
-        match part.transfer(&part) {
-            Some(rows) if rows.piece_len() >= SHORTEST_ROW => {
-                for (_, start) in rows.pieces() {
-                    fill(&mut target[start..][..rows.piece_len()], value);
-                }
+        // A transfer onto itself gives the pieces in which the part is contiguous.
+        if let Some(rows) = part.transfer(&part)
+            && rows.piece_len() >= SHORTEST_ROW
+        {
+            for (_, start) in rows.pieces() {
+                fill(&mut target[start..][..rows.piece_len()], value);
             }
-            _ => Self::constant(part.lattice.clone(), self.item_size).copy(value, &part, target),
+        } else {
+            Self::constant(part.lattice.clone(), self.item_size).copy(value, &part, target);
         }
     }
 }

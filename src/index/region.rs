@@ -1,5 +1,7 @@
 //! Boxes, and the boxes that a run of C-order elements makes up.
 
+use std::ops::Range;
+
 use smallvec::{SmallVec, smallvec};
 
 /// One number per axis, slowest first: a voxel, a chunk index or a shape.
@@ -10,9 +12,7 @@ pub(crate) fn element_count(shape: &[u64]) -> Option<u64> {
     if shape.contains(&0) {
         return Some(0);
     }
-    shape
-        .iter()
-        .try_fold(1u64, |count, &len| count.checked_mul(len))
+    shape.iter().copied().try_fold(1, u64::checked_mul)
 }
 
 /// A half-open box. `start <= end` on every axis.
@@ -30,11 +30,12 @@ impl Region {
         }
     }
 
-    pub(crate) fn from_ranges(ranges: impl IntoIterator<Item = std::ops::Range<u64>>) -> Self {
-        let (start, end) = ranges
-            .into_iter()
-            .map(|range| (range.start, range.end.max(range.start)))
-            .unzip();
+    pub(crate) fn from_ranges(ranges: impl IntoIterator<Item = Range<u64>>) -> Self {
+        let (mut start, mut end) = (Position::new(), Position::new());
+        for range in ranges {
+            start.push(range.start);
+            end.push(range.end.max(range.start));
+        }
         Self { start, end }
     }
 
@@ -43,11 +44,8 @@ impl Region {
     }
 
     pub(crate) fn shape(&self) -> Position {
-        self.start
-            .iter()
-            .zip(&self.end)
-            .map(|(start, end)| end - start)
-            .collect()
+        let ends = self.start.iter().zip(&self.end);
+        ends.map(|(start, end)| end - start).collect()
     }
 
     /// Saturates, so a box too large to count never passes for a small one.
@@ -67,12 +65,12 @@ impl Region {
             .all(|axis| self.start[axis] <= other.start[axis] && other.end[axis] <= self.end[axis])
     }
 
-    pub(crate) fn range(&self, axis: usize) -> std::ops::Range<u64> {
+    pub(crate) fn range(&self, axis: usize) -> Range<u64> {
         self.start[axis]..self.end[axis]
     }
 
     /// The same box, but for its extent along `axis`.
-    pub(crate) fn with_range(mut self, axis: usize, range: std::ops::Range<u64>) -> Self {
+    pub(crate) fn with_range(mut self, axis: usize, range: Range<u64>) -> Self {
         (self.start[axis], self.end[axis]) = (range.start, range.end);
         self
     }
@@ -82,6 +80,21 @@ impl Region {
         Self::from_ranges((0..self.rank()).map(|axis| {
             self.start[axis].min(other.start[axis])..self.end[axis].max(other.end[axis])
         }))
+    }
+
+    /// Disjoint boxes that make up what `other` leaves of this one.
+    pub(crate) fn without(&self, other: &Self) -> Vec<Self> {
+        let Some(shared) = self.intersect(other) else {
+            return vec![self.clone()];
+        };
+        let (mut rest, mut pieces) = (self.clone(), Vec::new());
+        for axis in 0..self.rank() {
+            let (mut low, mut high) = (rest.clone(), rest.clone());
+            (low.end[axis], high.start[axis]) = (shared.start[axis], shared.end[axis]);
+            pieces.extend([low, high].into_iter().filter(|piece| piece.count() > 0));
+            (rest.start[axis], rest.end[axis]) = (shared.start[axis], shared.end[axis]);
+        }
+        pieces
     }
 
     /// The position that comes `number`th in C order.
@@ -97,9 +110,11 @@ impl Region {
 
     /// The inverse of [`Self::nth`].
     pub(crate) fn number_of(&self, position: &[u64]) -> u64 {
-        (0..self.rank()).fold(0, |number, axis| {
-            number * (self.end[axis] - self.start[axis]) + (position[axis] - self.start[axis])
-        })
+        let mut number = 0;
+        for (axis, at) in position[..self.rank()].iter().enumerate() {
+            number = number * (self.end[axis] - self.start[axis]) + (at - self.start[axis]);
+        }
+        number
     }
 
     /// Every position, in C order.
@@ -111,7 +126,7 @@ impl Region {
 
 /// Splits the C-order elements `range` of an array into boxes, in order. There are at most
 /// `2 * rank - 1`, and each is contiguous: it starts at `Region::whole(shape).number_of(start)`.
-pub(crate) fn flat_range_to_regions(shape: &[u64], range: std::ops::Range<u64>) -> Vec<Region> {
+pub(crate) fn flat_range_to_regions(shape: &[u64], range: Range<u64>) -> Vec<Region> {
     let whole = Region::whole(shape);
     let end = range.end.min(whole.count());
     let mut regions = Vec::new();
@@ -122,6 +137,7 @@ pub(crate) fn flat_range_to_regions(shape: &[u64], range: std::ops::Range<u64>) 
             end: start.iter().map(|at| at + 1).collect(),
             start,
         };
+        // The box grows along each axis, fastest first, for as long as it spans the faster ones.
         let mut count = 1;
         for axis in (0..shape.len()).rev() {
             let taken = (shape[axis] - region.start[axis]).min((end - next) / count);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Lattice, Position, Region, Run, element_count};
+use super::{Lattice, Position, Region, Span, element_count};
 use crate::error::{Result, error, fail};
 use crate::limits::MAX_RANK;
 
@@ -30,11 +30,32 @@ impl Index {
     /// Parses what stands between NumPy's brackets, such as `10:20, ..., ::-2, None`.
     pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>> {
         let text = text.trim();
-        text.strip_suffix(',')
-            .unwrap_or(text)
-            .split(',')
-            .map(|item| Self::parse(item.trim()))
-            .collect()
+        let items = text.strip_suffix(',').unwrap_or(text).split(',');
+        items.map(|item| Self::parse(item.trim())).collect()
+    }
+
+    /// Whether it applies to one axis of the array that is indexed.
+    fn takes_axis(&self) -> bool {
+        match self {
+            Self::At(_) | Self::Slice { .. } => true,
+            Self::Ellipsis | Self::NewAxis => false,
+        }
+    }
+
+    /// The same subscript for an array of `rank` axes, with a slice for each that it passes over,
+    /// and so without an ellipsis.
+    pub(crate) fn spelt_out(indexes: &[Self], rank: usize) -> Result<Vec<Self>> {
+        let taken = indexes.iter().filter(|index| index.takes_axis()).count();
+        if taken > rank {
+            fail!(Invalid, "{taken} indexes were given for {rank} axes");
+        }
+        let mut parts = indexes.split(|index| *index == Self::Ellipsis);
+        let before = parts.next().unwrap_or_default();
+        let after = parts.next().unwrap_or_default();
+        if parts.next().is_some() {
+            fail!(Invalid, "only one ... is allowed");
+        }
+        Ok([before, &vec![Self::ALL; rank - taken], after].concat())
     }
 
     fn parse(item: &str) -> Result<Self> {
@@ -63,78 +84,6 @@ impl Index {
             [start, stop, step] => slice(start, stop, step),
             _ => Err(wrong()),
         }
-    }
-}
-
-/// The positions `start, start + step, ...` of one source axis, in the order they are shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Span {
-    pub(crate) start: u64,
-    pub(crate) step: i64,
-    pub(crate) len: u64,
-}
-
-impl Span {
-    pub(crate) fn whole(len: u64) -> Self {
-        Self {
-            start: 0,
-            step: 1,
-            len,
-        }
-    }
-
-    /// The source position of element `number`, which must be below `len`.
-    pub(crate) fn at(self, number: u64) -> u64 {
-        (i128::from(self.start) + i128::from(number) * i128::from(self.step)) as u64
-    }
-
-    /// The elements of `self` that `inner` picks.
-    pub(crate) fn compose(self, inner: Self) -> Self {
-        // Two elements that both lie in the source are less than 2^63 apart, so only the step of
-        // a shorter span can overflow, and there it means nothing but a direction.
-        let step = self.step.saturating_mul(inner.step).max(-i64::MAX);
-        Self {
-            start: if inner.len == 0 {
-                0
-            } else {
-                self.at(inner.start)
-            },
-            step,
-            len: inner.len,
-        }
-    }
-
-    pub(crate) fn ascending(self) -> Run {
-        match self.len {
-            0 | 1 => Run {
-                start: self.start,
-                step: 1,
-                len: self.len,
-            },
-            len => Run {
-                start: self.start.min(self.at(len - 1)),
-                step: self.step.unsigned_abs(),
-                len,
-            },
-        }
-    }
-
-    /// What Python's `slice.indices(len)` picks.
-    fn of_slice(start: Option<i64>, stop: Option<i64>, step: i64, len: u64) -> Result<Self> {
-        if step == 0 {
-            fail!(Invalid, "the step is 0; use a positive or negative step");
-        }
-        let len = i128::from(len);
-        let (low, high) = if step > 0 { (0, len) } else { (-1, len - 1) };
-        let resolve = |at: i64| (i128::from(at) + if at < 0 { len } else { 0 }).clamp(low, high);
-        let (first, last) = if step > 0 { (low, high) } else { (high, low) };
-        let (first, last) = (start.map_or(first, resolve), stop.map_or(last, resolve));
-        let distance = ((last - first) * i128::from(step.signum())).max(0) as u64;
-        Ok(Self {
-            start: first.max(0) as u64,
-            step,
-            len: distance.div_ceil(step.unsigned_abs()),
-        })
     }
 }
 
@@ -183,10 +132,8 @@ impl Selection {
     }
 
     pub(crate) fn shape(&self) -> Position {
-        self.axes
-            .iter()
-            .map(|axis| axis.map_or(1, |axis| self.spans[axis].len))
-            .collect()
+        let len = |axis: &Option<usize>| axis.map_or(1, |axis| self.spans[axis].len);
+        self.axes.iter().map(len).collect()
     }
 
     pub(crate) fn count(&self) -> u64 {
@@ -200,97 +147,45 @@ impl Selection {
 
     /// Whether this is a well-formed selection within `shape`; for one that was read from a file.
     pub(crate) fn fits(&self, shape: &[u64]) -> bool {
-        let inside = |span: &Span, &len: &u64| {
-            let last = i128::from(span.start) + (i128::from(span.len) - 1) * i128::from(span.step);
-            span.len > 0
-                && span.step != 0
-                && span.start < len
-                && (0..i128::from(len)).contains(&last)
-        };
-        let shown = |axis| {
-            self.axes
-                .iter()
-                .filter(|&&shown| shown == Some(axis))
-                .count()
-        };
-        self.spans.len() == shape.len()
-            && self
-                .spans
-                .iter()
-                .zip(shape)
-                .all(|(span, len)| span.len <= *len && inside(span, len))
-            && self.axes.iter().flatten().all(|&axis| axis < shape.len())
-            && (0..shape.len())
-                .all(|axis| shown(axis) == 1 || (shown(axis) == 0 && self.spans[axis].len == 1))
+        let is_known = |&axis: &usize| axis < shape.len();
+        if self.spans.len() != shape.len() || !self.axes.iter().flatten().all(is_known) {
+            return false;
+        }
+        (0..shape.len()).all(|axis| {
+            let span = self.spans[axis];
+            let times_shown = self.axes.iter().filter(|&&each| each == Some(axis)).count();
+            let is_dropped = times_shown == 0 && span.len == 1;
+            span.fits(shape[axis]) && (times_shown == 1 || is_dropped)
+        })
     }
 
     /// NumPy's `self[indexes]`.
     pub(crate) fn select(&self, indexes: &[Index]) -> Result<Self> {
-        let consumed = indexes
-            .iter()
-            .filter(|index| matches!(index, Index::At(_) | Index::Slice { .. }))
-            .count();
-        let Some(spare) = self.axes.len().checked_sub(consumed) else {
-            fail!(
-                Invalid,
-                "{consumed} indexes were given for {} axes",
-                self.axes.len()
-            );
-        };
-        let mut parts = indexes.split(|index| *index == Index::Ellipsis);
-        let (before, after) = (
-            parts.next().unwrap_or_default(),
-            parts.next().unwrap_or_default(),
-        );
-        if parts.next().is_some() {
-            fail!(Invalid, "only one ... is allowed");
-        }
         let mut result = Self {
             spans: self.spans.clone(),
             axes: SmallVec::new(),
         };
-        let mut sources = self.axes.iter().copied().zip(self.shape());
-        for &index in before
-            .iter()
-            .chain(std::iter::repeat_n(&Index::ALL, spare))
-            .chain(after)
-        {
-            let source = if index == Index::NewAxis {
-                None
-            } else {
-                sources.next()
-            };
-            let (axis, len) = source.unwrap_or((None, 1));
+        let shape = self.shape();
+        let mut shown = 0;
+        for index in Index::spelt_out(indexes, shape.len())? {
             let picked = match index {
-                Index::At(at) => {
-                    let start = if at < 0 {
-                        len.checked_add_signed(at)
-                    } else {
-                        Some(at as u64)
-                    };
-                    let start = start.filter(|&start| start < len);
-                    let start = start.ok_or_else(|| {
-                        error!(Invalid, "position {at} is outside an axis of length {len}")
-                    })?;
-                    Span {
-                        start,
-                        step: 1,
-                        len: 1,
-                    }
+                Index::At(at) => Span::of_position(at, shape[shown])?,
+                Index::Slice { start, stop, step } => {
+                    result.axes.push(self.axes[shown]);
+                    Span::of_slice(start, stop, step, shape[shown])?
                 }
-                Index::Slice { start, stop, step } => Span::of_slice(start, stop, step, len)?,
-                Index::Ellipsis | Index::NewAxis => Span::whole(1),
+                Index::NewAxis => {
+                    result.axes.push(None);
+                    continue;
+                }
+                Index::Ellipsis => continue,
             };
-            match axis {
-                Some(axis) => result.spans[axis] = self.spans[axis].compose(picked),
-                None if picked.len == 0 => {
-                    fail!(Invalid, "the selection is empty along an added axis")
-                }
-                None => {}
+            if let Some(axis) = self.axes[shown] {
+                result.spans[axis] = self.spans[axis].compose(picked);
+            } else if picked.len == 0 {
+                fail!(Invalid, "the selection is empty along an added axis");
             }
-            if !matches!(index, Index::At(_)) {
-                result.axes.push(axis);
-            }
+            shown += 1;
         }
         if result.axes.len() > MAX_RANK {
             fail!(
@@ -308,11 +203,7 @@ impl Selection {
         for (shown, axis) in self.axes.iter().enumerate() {
             if let Some(axis) = *axis {
                 let (start, end) = (region.start[shown], region.end[shown]);
-                result.spans[axis] = self.spans[axis].compose(Span {
-                    start,
-                    step: 1,
-                    len: end - start,
-                });
+                result.spans[axis] = self.spans[axis].compose(Span::dense(start, end - start));
             }
         }
         result

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Position, Region, Span};
+use super::{Position, Region};
 
 /// How one axis is shared out among files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,17 +33,15 @@ impl Tiling {
     }
 
     pub(crate) fn halo(&self, axis: usize) -> u64 {
-        if let Cut::Blocks { halo, .. } = self.cuts[axis] {
-            halo
-        } else {
-            0
+        match self.cuts[axis] {
+            Cut::Whole | Cut::Each => 0,
+            Cut::Blocks { halo, .. } => halo,
         }
     }
 
     pub(crate) fn is_tiled(&self) -> bool {
-        self.cuts
-            .iter()
-            .any(|cut| matches!(cut, Cut::Blocks { .. }))
+        let mut cuts = self.cuts.iter();
+        cuts.any(|cut| matches!(cut, Cut::Blocks { .. }))
     }
 
     pub(crate) fn has_halo(&self) -> bool {
@@ -53,7 +51,7 @@ impl Tiling {
     pub(crate) fn cells(&self) -> Region {
         Region::from_ranges(self.cuts.iter().enumerate().map(|(axis, cut)| match cut {
             Cut::Whole => 0..1,
-            _ => 0..self.shape[axis].div_ceil(self.size(axis)),
+            Cut::Each | Cut::Blocks { .. } => 0..self.shape[axis].div_ceil(self.size(axis)),
         }))
     }
 
@@ -69,8 +67,8 @@ impl Tiling {
         let core = self.core(cell);
         Region::from_ranges((0..cell.len()).map(|axis| {
             let halo = self.halo(axis);
-            core.start[axis].saturating_sub(halo)
-                ..core.end[axis].saturating_add(halo).min(self.shape[axis])
+            let end = core.end[axis].saturating_add(halo);
+            core.start[axis].saturating_sub(halo)..end.min(self.shape[axis])
         }))
     }
 
@@ -81,64 +79,11 @@ impl Tiling {
         let around = Region::from_ranges(self.cuts.iter().enumerate().map(|(axis, cut)| {
             let steps = match cut {
                 Cut::Blocks { size, halo } => halo.div_ceil(*size).max(1),
-                _ => u64::from(!self.is_tiled()),
+                Cut::Whole | Cut::Each => u64::from(!self.is_tiled()),
             };
-            cell[axis].saturating_sub(steps)
-                ..(cell[axis] + 1).saturating_add(steps).min(cells.end[axis])
+            let end = (cell[axis] + 1).saturating_add(steps);
+            cell[axis].saturating_sub(steps)..end.min(cells.end[axis])
         }));
         around.positions().filter(move |other| *other != cell)
-    }
-}
-
-impl Span {
-    /// This span continued both ways as far as an axis of `len` allows, and the number that its
-    /// first element has there.
-    pub(crate) fn continued(self, len: u64) -> (Self, u64) {
-        if self.len == 0 {
-            return (self, 0);
-        }
-        let stride = self.step.unsigned_abs();
-        let (below, above) = (self.start / stride, (len - 1 - self.start) / stride);
-        let (before, start) = if self.step > 0 {
-            (below, self.start - below * stride)
-        } else {
-            (above, self.start + above * stride)
-        };
-        (
-            Self {
-                start,
-                step: self.step,
-                len: below + 1 + above,
-            },
-            before,
-        )
-    }
-
-    /// The elements whose source position is below `end`.
-    pub(crate) fn below(self, end: u64) -> Self {
-        let (low, stride) = (self.ascending().start, self.step.unsigned_abs());
-        let len = end.saturating_sub(low).div_ceil(stride).min(self.len);
-        self.compose(Self {
-            start: if self.step > 0 { 0 } else { self.len - len },
-            step: 1,
-            len,
-        })
-    }
-}
-
-impl Region {
-    /// Disjoint boxes that make up what `other` leaves of this one.
-    pub(crate) fn without(&self, other: &Self) -> Vec<Self> {
-        let Some(shared) = self.intersect(other) else {
-            return vec![self.clone()];
-        };
-        let (mut rest, mut pieces) = (self.clone(), Vec::new());
-        for axis in 0..self.rank() {
-            let (mut low, mut high) = (rest.clone(), rest.clone());
-            (low.end[axis], high.start[axis]) = (shared.start[axis], shared.end[axis]);
-            pieces.extend([low, high].into_iter().filter(|piece| piece.count() > 0));
-            (rest.start[axis], rest.end[axis]) = (shared.start[axis], shared.end[axis]);
-        }
-        pieces
     }
 }

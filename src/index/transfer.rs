@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Loop {
     pub(super) count: usize,
+    /// The bytes that each turn moves on in the source, and in the target.
     pub(super) from: isize,
     pub(super) to: isize,
 }
@@ -16,9 +17,13 @@ const ONCE: Loop = Loop {
 };
 /// The processor does not foresee writes that jump from row to row, so it is told this far ahead.
 const ROWS_AHEAD: isize = 8;
+const CACHE_LINE: usize = 64;
+/// Stands for a length of piece that has no copy routine of its own.
+const ANY_LENGTH: usize = 0;
 
 /// Which bytes of one buffer go where in another.
 pub(crate) struct Transfer {
+    /// Where the first piece starts in the source, and in the target.
     from: isize,
     to: isize,
     /// Bytes that are contiguous on both sides.
@@ -35,9 +40,10 @@ impl Transfer {
         mut loops: SmallVec<[Loop; 6]>,
     ) -> Self {
         loops.sort_by_key(|each| std::cmp::Reverse(each.to.abs()));
-        while let Some(inner) = loops
-            .last()
-            .filter(|inner| inner.from == piece as isize && inner.to == piece as isize)
+        // A loop whose pieces follow each other on both sides makes one longer piece.
+        while let Some(inner) = loops.last()
+            && inner.from == piece as isize
+            && inner.to == piece as isize
         {
             piece *= inner.count;
             loops.pop();
@@ -56,22 +62,20 @@ impl Transfer {
         let mut transfers = transfers.peekable();
         std::iter::from_fn(move || {
             let (mut first, mut across) = (transfers.next()?, ONCE);
-            while let Some(next) = transfers
-                .peek()
-                .filter(|next| next.piece == first.piece && next.loops == first.loops)
+            while let Some(next) = transfers.peek()
+                && next.piece == first.piece
+                && next.loops == first.loops
             {
-                let (from, to, count) = (
-                    next.from - first.from,
-                    next.to - first.to,
-                    across.count as isize,
-                );
-                match across.count {
-                    1 => across = Loop { count: 2, from, to },
-                    _ if (from, to) == (across.from * count, across.to * count) => {
-                        across.count += 1
-                    }
-                    _ => break,
+                let (from, to) = (next.from - first.from, next.to - first.to);
+                // The second one sets the spacing, and the others have to keep it.
+                if across.count == 1 {
+                    (across.from, across.to) = (from, to);
                 }
+                let turns = across.count as isize;
+                if (from, to) != (turns * across.from, turns * across.to) {
+                    break;
+                }
+                across.count += 1;
                 transfers.next();
             }
             if across.count > 1 {
@@ -89,15 +93,15 @@ impl Transfer {
     pub(crate) fn pieces(&self) -> Vec<(usize, usize)> {
         let mut starts = vec![(self.from as usize, self.to as usize)];
         for each in &self.loops {
-            let steps = |&(from, to): &(usize, usize)| {
-                (0..each.count as isize).map(move |step| {
-                    (
-                        from.wrapping_add_signed(step * each.from),
-                        to.wrapping_add_signed(step * each.to),
-                    )
-                })
-            };
-            starts = starts.iter().flat_map(steps).collect();
+            let mut inner_starts = Vec::with_capacity(starts.len() * each.count);
+            for (mut from, mut to) in starts {
+                for _ in 0..each.count {
+                    inner_starts.push((from, to));
+                    from = from.wrapping_add_signed(each.from);
+                    to = to.wrapping_add_signed(each.to);
+                }
+            }
+            starts = inner_starts;
         }
         starts
     }
@@ -112,18 +116,23 @@ impl Transfer {
             32 => Self::run::<32>,
             64 => Self::run::<64>,
             128 => Self::run::<128>,
-            _ => Self::run::<0>,
+            _ => Self::run::<ANY_LENGTH>,
         };
         run(self, &self.loops, (source, self.from), (target, self.to));
     }
 
+    /// Runs the two innermost `loops` itself, and calls itself for each turn of an outer one.
     fn run<const PIECE: usize>(
         &self,
         loops: &[Loop],
         (source, from): (&[u8], isize),
         (target, to): (&mut [u8], isize),
     ) {
-        let piece = if PIECE == 0 { self.piece } else { PIECE };
+        let piece = if PIECE == ANY_LENGTH {
+            self.piece
+        } else {
+            PIECE
+        };
         let (outer, inner) = match *loops {
             [] => (ONCE, ONCE),
             [inner] => (ONCE, inner),
@@ -144,7 +153,7 @@ impl Transfer {
             for _ in 0..inner.count {
                 if PIECE >= 32 {
                     let ahead = target.as_ptr().wrapping_offset(to + ROWS_AHEAD * outer.to);
-                    for line in (0..PIECE).step_by(64) {
+                    for line in (0..PIECE).step_by(CACHE_LINE) {
                         prefetch(ahead.wrapping_add(line));
                     }
                 }

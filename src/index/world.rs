@@ -22,16 +22,15 @@ impl Axis {
     /// The axes of a store that names none: the tail of `t c z y x`, with `d0 d1 ...` in front.
     pub(crate) fn defaults(rank: usize) -> Vec<Self> {
         const USUAL: [&str; 5] = ["t", "c", "z", "y", "x"];
-        let extra =
-            (0..rank.saturating_sub(USUAL.len())).map(|number| Self::named(format!("d{number}")));
-        extra
-            .chain(
-                USUAL[USUAL.len().saturating_sub(rank)..]
-                    .iter()
-                    .copied()
-                    .map(Self::named),
-            )
-            .collect()
+        let usual_count = rank.min(USUAL.len());
+        let mut axes = Vec::new();
+        for number in 0..rank - usual_count {
+            axes.push(Self::named(format!("d{number}")));
+        }
+        for name in &USUAL[USUAL.len() - usual_count..] {
+            axes.push(Self::named(*name));
+        }
+        axes
     }
 }
 
@@ -75,6 +74,18 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
+    const ALL: [Self; 7] = [
+        Self::Picometer,
+        Self::Angstrom,
+        Self::Nanometer,
+        Self::Micrometer,
+        Self::Millimeter,
+        Self::Centimeter,
+        Self::Meter,
+    ];
+    /// In bytes, with room to spare.
+    const LONGEST_NAME: usize = 16;
+
     /// Symbol, OME-NGFF name, and size as a power of ten in metres.
     const fn facts(self) -> (&'static str, &'static str, i32) {
         match self {
@@ -90,23 +101,20 @@ impl Unit {
 
     /// Takes symbols and names as stores spell them: `nm`, `µm`, `Micrometers`, `micron`, `Å`.
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        use Unit::*;
         // Every lookup and header asks, and a store's text may be of any length.
-        let text = Some(text.trim()).filter(|text| text.len() <= "micrometers".len() + 2)?;
-        let text = text
-            .to_lowercase()
-            .replace(['µ', 'μ'], "u")
-            .replace('å', "a")
-            .replace("metre", "meter");
+        let text = text.trim();
+        if text.len() > Self::LONGEST_NAME {
+            return None;
+        }
+        let text = text.to_lowercase().replace(['µ', 'μ'], "u");
+        let text = text.replace('å', "a").replace("metre", "meter");
         let singular = text.strip_suffix('s').unwrap_or(&text);
         if singular == "micron" {
-            return Some(Micrometer);
+            return Some(Self::Micrometer);
         }
-        [
-            Picometer, Angstrom, Nanometer, Micrometer, Millimeter, Centimeter, Meter,
-        ]
-        .into_iter()
-        .find(|unit| unit.symbol().eq_ignore_ascii_case(&text) || unit.name() == singular)
+        let is_meant =
+            |unit: &Self| unit.symbol().eq_ignore_ascii_case(&text) || unit.name() == singular;
+        Self::ALL.into_iter().find(is_meant)
     }
 
     pub(crate) const fn symbol(self) -> &'static str {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::permissions;
 use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Source};
-use crate::index::{Lattice, Position, Selection};
+use crate::index::{Position, Selection};
 use crate::view::{self, IdTable, Level, View, Voxels};
 use crate::volume::{Engine, Reading, Volume};
 use id_table::IdTables;
@@ -189,7 +189,7 @@ impl Voxels for Reader<'_> {
         Ok(levels)
     }
 
-    fn id_table(&self, voxels: &Lattice) -> Result<Arc<dyn IdTable>> {
+    fn id_table(&self, name: &str) -> Result<Arc<dyn IdTable>> {
         let Dataset {
             mounted,
             volume,
@@ -197,7 +197,7 @@ impl Voxels for Reader<'_> {
             ..
         } = self.dataset;
         let is_writable = mounted.is_writable && volume.check_writable().is_ok();
-        Ok(mounted.id_tables.get(&**array, voxels, is_writable)?)
+        Ok(mounted.id_tables.get(&**array, name, is_writable)?)
     }
 
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {

@@ -43,8 +43,8 @@ pub(crate) trait Voxels {
     /// Asked only of ragged arrays.
     fn sample_shape(&self, sample: &[u64]) -> Result<Position>;
 
-    /// The table of the `ids` view that selects these voxels.
-    fn id_table(&self, voxels: &Lattice) -> Result<Arc<dyn IdTable>>;
+    /// The table of the `ids` views that have this name for it, which is fit to name a file.
+    fn id_table(&self, name: &str) -> Result<Arc<dyn IdTable>>;
 }
 
 /// Pairs of a number and the id that it stands for. A pair never changes, and 0 is in none.

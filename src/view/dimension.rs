@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::term::{Amount, Length};
+use super::term::{self, Amount, Length};
 use crate::error::{Result, fail};
 use crate::index::{Axis, Scale, Span};
+
+const MAX_AXIS_NAME_CHARS: usize = 32;
 
 /// Everything here is counted in source positions, so a crop changes none of it.
 #[derive(Clone, Debug)]
@@ -16,6 +18,8 @@ pub(super) struct Dimension {
     pub(super) zero: u64,
     /// The digits of a number in a name.
     pub(super) width: usize,
+    /// No term has set an end, so the view grows with the dataset.
+    pub(super) is_open_ended: bool,
     pub(super) tile: Option<Amount>,
     pub(super) halo: Option<Amount>,
 }
@@ -61,6 +65,7 @@ impl Dimension {
             stored,
             zero: 0,
             width: width_for(len),
+            is_open_ended: true,
             tile: None,
             halo: None,
         }
@@ -215,4 +220,28 @@ impl Dimension {
         }
         Ok(range)
     }
+}
+
+/// An axis's name becomes part of file names, whatever the store calls it.
+pub(super) fn safe_name(name: &str) -> String {
+    let name: String = name.chars().take(MAX_AXIS_NAME_CHARS).collect();
+    let name = name.replace(|letter| !term::is_axis_character(letter), "_");
+    match name.trim_start_matches('-') {
+        "" => "d".into(),
+        name => name.into(),
+    }
+}
+
+/// `name`, or with a number behind it if one of `taken` has it.
+pub(super) fn unused_name(name: &str, taken: &[&[Dimension]]) -> String {
+    let is_taken = |name: &str| {
+        let mut dimensions = taken.iter().copied().flatten();
+        dimensions.any(|each| each.name() == name)
+    };
+    let (mut candidate, mut number) = (name.to_owned(), 1);
+    while is_taken(&candidate) {
+        number += 1;
+        candidate = format!("{name}{number}");
+    }
+    candidate
 }

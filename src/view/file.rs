@@ -349,9 +349,12 @@ impl Samples for Reader<'_> {
     fn read_tile(&self, level: usize, region: &Region, out: &mut [u8]) -> Result<()> {
         let (file, voxels) = (self.file, self.voxels);
         let Some(coarser) = level.checked_sub(1).map(|index| &file.levels[index]) else {
-            let read = &|selection: &Selection, out: &mut [u8]| match self.is_streaming {
-                true => voxels.read(selection, out),
-                false => voxels.read_level(0, selection, out),
+            let read = &|selection: &Selection, out: &mut [u8]| {
+                if self.is_streaming {
+                    voxels.read(selection, out)
+                } else {
+                    voxels.read_level(0, selection, out)
+                }
             };
             return self.read_box(region, out, read);
         };
@@ -359,11 +362,7 @@ impl Samples for Reader<'_> {
         let mut plane = region.clone();
         let parts = [rows, rows + 1].map(|axis| {
             (plane.start[axis], plane.end[axis]) = (0, file.shape[axis]);
-            Span {
-                start: region.start[axis],
-                step: 1,
-                len: region.end[axis] - region.start[axis],
-            }
+            Span::dense(region.start[axis], region.end[axis] - region.start[axis])
         });
         let selection = coarser.select(&file.select(&plane), parts);
         let read = &|selection: &Selection, out: &mut [u8]| {

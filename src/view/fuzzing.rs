@@ -40,7 +40,7 @@ impl Voxels for Bounded {
         }])
     }
 
-    fn id_table(&self, _voxels: &Lattice) -> Result<Arc<dyn IdTable>> {
+    fn id_table(&self, _name: &str) -> Result<Arc<dyn IdTable>> {
         Ok(Arc::new(SameNumbers))
     }
 }

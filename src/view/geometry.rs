@@ -1,15 +1,14 @@
 //! Which voxels a view selects, in what order, and where they lie.
 
-use super::dimension::{Dimension, snap, stepped, width_for};
+use super::dimension::{Dimension, safe_name, snap, stepped, unused_name, width_for};
 use super::resample::Stretch;
-use super::term::{self, Amount, Length};
+use super::term::{Amount, Length};
 use super::typo;
 use crate::error::{Error, Result, error, fail};
 use crate::index::{Axis, Cut, Index, Position, Scale, Selection, Span, Tiling};
 
 /// The names of the rows' and the columns' axes, unless a term asks for another plane.
 const USUAL_PLANE: [&str; 2] = ["y", "x"];
-const MAX_AXIS_NAME_CHARS: usize = 32;
 
 #[derive(Clone)]
 pub(super) struct Geometry {
@@ -91,6 +90,12 @@ impl Geometry {
 
     pub(super) fn channel_axis(&self) -> Option<usize> {
         self.dimensions.iter().position(Dimension::is_channel)
+    }
+
+    /// Whether the view grows with the source along one of the source's axes.
+    pub(super) fn is_open_ended(&self, source_axis: usize) -> bool {
+        let mut axes = self.selection.axes().iter().zip(&self.dimensions);
+        axes.any(|(source, dimension)| *source == Some(source_axis) && dimension.is_open_ended)
     }
 
     fn axis_named(&self, name: &str) -> Result<usize> {
@@ -285,20 +290,18 @@ impl Geometry {
         if selection.count() == 0 && self.selection.count() > 0 {
             return Err(self.explain_empty(&selection));
         }
-        let takes_axis = |index: &&Index| matches!(index, Index::At(_) | Index::Slice { .. });
-        let under_ellipsis = self.dimensions.len() - indexes.iter().filter(takes_axis).count();
         let spatial = self.spatial_axes();
         let (mut kept, mut axis) = (Vec::new(), 0);
-        for index in indexes {
+        for index in Index::spelt_out(indexes, self.dimensions.len())? {
             match index {
-                Index::Slice { .. } => {
-                    kept.push(self.dimensions[axis].clone());
+                Index::Slice { start, stop, step } => {
+                    let mut dimension = self.dimensions[axis].clone();
+                    dimension.is_open_ended &=
+                        start.unwrap_or(0) >= 0 && stop.is_none() && step > 0;
+                    kept.push(dimension);
                     axis += 1;
                 }
-                Index::Ellipsis => {
-                    kept.extend_from_slice(&self.dimensions[axis..axis + under_ellipsis]);
-                    axis += under_ellipsis;
-                }
+                Index::Ellipsis => {}
                 Index::NewAxis => {
                     let name = unused_name("n", &[&self.dimensions, &kept]);
                     kept.push(Dimension::new(Axis::named(name), 1));
@@ -317,7 +320,6 @@ impl Geometry {
                 }
             }
         }
-        kept.extend_from_slice(&self.dimensions[axis..]);
         (self.selection, self.dimensions) = (selection, kept);
         Ok(())
     }
@@ -368,8 +370,9 @@ impl Geometry {
         let has_unit = |end| matches!(end, Some(Amount::Stored(_) | Amount::World(_)));
         if has_unit(start) || has_unit(stop) {
             let range = self.dimensions[axis].between(self.span(axis), start, stop)?;
-            let (start, stop) = (range.start as i64, range.end as i64);
-            self.select_along(axis, slice(Some(start), Some(stop), 1))?;
+            let is_open_ended = stop.is_none() && range.end == self.span(axis).len;
+            let stop = (!is_open_ended).then_some(range.end as i64);
+            self.select_along(axis, slice(Some(range.start as i64), stop, 1))?;
             return self.select_along(axis, slice(None, None, step));
         }
         let (start, stop) = (
@@ -459,31 +462,4 @@ pub(super) fn span_of(selection: &Selection, axis: usize) -> Span {
         Some(source) => selection.spans()[source],
         None => Span::whole(1),
     }
-}
-
-/// An axis's name becomes part of file names, whatever the store calls it.
-fn safe_name(name: &str) -> String {
-    let name: String = name.chars().take(MAX_AXIS_NAME_CHARS).collect();
-    let name = name.replace(|letter| !term::is_axis_character(letter), "_");
-    match name.trim_start_matches('-') {
-        "" => "d".into(),
-        name => name.into(),
-    }
-}
-
-/// `name`, or with a number behind it if one of `taken` has it.
-fn unused_name(name: &str, taken: &[&[Dimension]]) -> String {
-    let is_taken = |name: &str| {
-        taken
-            .iter()
-            .copied()
-            .flatten()
-            .any(|each| each.name() == name)
-    };
-    let (mut candidate, mut number) = (name.to_owned(), 1);
-    while is_taken(&candidate) {
-        number += 1;
-        candidate = format!("{name}{number}");
-    }
-    candidate
 }

@@ -9,8 +9,9 @@ use std::collections::BTreeSet;
 
 use super::Voxels;
 use super::file::pieces;
+use super::geometry::Geometry;
 use super::number::{from_integers, limits, to_integers};
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, error, fail};
 use crate::index::{Dtype, Grid, Lattice, Selection};
 
 pub(super) const CSV: &str = "ids.csv";
@@ -21,14 +22,14 @@ const MOST_SCANNED_VOXELS: u64 = 1 << 28;
 pub(super) struct Numbering {
     /// Of the ids.
     dtype: Dtype,
-    /// Names the table.
-    voxels: Lattice,
+    /// See [`table_name`].
+    table: String,
     /// The lowest id that a saved number may get which the table lacks.
     first_new: Option<u64>,
 }
 
 impl Numbering {
-    pub(super) fn new(dtype: Dtype, voxels: Lattice, first_new: Option<u64>) -> Result<Self> {
+    pub(super) fn new(dtype: Dtype, table: String, first_new: Option<u64>) -> Result<Self> {
         let Some((_, highest)) = limits(dtype) else {
             fail!(Invalid, "ids needs labels of an integer type, not {dtype}");
         };
@@ -40,18 +41,15 @@ impl Numbering {
         }
         Ok(Self {
             dtype,
-            voxels,
+            table,
             first_new,
         })
     }
 
     /// The same table, with another start for new ids.
     pub(super) fn with_first_new(&self, first_new: Option<u64>) -> Result<Self> {
-        Self::new(
-            self.dtype,
-            self.voxels.clone(),
-            first_new.or(self.first_new),
-        )
+        let first_new = first_new.or(self.first_new);
+        Self::new(self.dtype, self.table.clone(), first_new)
     }
 
     /// Numbers every id among the dataset's voxels `wanted`, unless that was done before.
@@ -59,7 +57,7 @@ impl Numbering {
         if !(1..=MOST_SCANNED_VOXELS).contains(&wanted.count()) {
             return Ok(());
         }
-        let table = voxels.id_table(&self.voxels)?;
+        let table = voxels.id_table(&self.table)?;
         if table.was_scanned(wanted) {
             return Ok(());
         }
@@ -77,10 +75,7 @@ impl Numbering {
                 voxels.read_level(0, &piece, &mut stored)?;
                 ids.extend(distinct(&to_integers(self.dtype, &stored)));
                 if ids.len() > u16::MAX.into() {
-                    fail!(
-                        Unsupported,
-                        "the view has more than 65,535 ids; crop it first, as in z_..10+y_..1000+x_..1000+ids"
-                    );
+                    return Err(too_many_ids());
                 }
             }
         }
@@ -93,7 +88,7 @@ impl Numbering {
     pub(super) fn show(&self, stored: &[u8], out: &mut [u8], voxels: &dyn Voxels) -> Result<()> {
         let values = to_integers(self.dtype, stored);
         let ids = distinct(&values);
-        let numbers = voxels.id_table(&self.voxels)?.numbers_of(&ids)?;
+        let numbers = voxels.id_table(&self.table)?.numbers_of(&ids)?;
         let numbers: Vec<i128> = numbers.into_iter().map(i128::from).collect();
         from_integers(Dtype::U16, &replaced(values, &ids, &numbers), out);
         Ok(())
@@ -106,7 +101,7 @@ impl Numbering {
         let narrow: Vec<u16> = numbers.iter().map(|&number| number as u16).collect();
         let highest = limits(self.dtype).map_or(0, |(_, highest)| highest);
         let new_ids = self.first_new.map(|first| i128::from(first)..=highest);
-        let ids = voxels.id_table(&self.voxels)?.ids_of(&narrow, new_ids)?;
+        let ids = voxels.id_table(&self.table)?.ids_of(&narrow, new_ids)?;
         if let Some(id) = ids.iter().find(|&&id| !self.holds(id)) {
             fail!(
                 Invalid,
@@ -125,11 +120,40 @@ impl Numbering {
 
     pub(super) fn csv(&self, voxels: &dyn Voxels) -> Result<String> {
         let mut text = String::from("number,id\n0,0\n");
-        for (number, id) in voxels.id_table(&self.voxels)?.pairs()? {
+        for (number, id) in voxels.id_table(&self.table)?.pairs()? {
             text += &format!("{number},{id}\n");
         }
         Ok(text)
     }
+}
+
+pub(crate) fn too_many_ids() -> Error {
+    error!(
+        Unsupported,
+        "the view has more than 65,535 ids; crop it first, as in z_..10+y_..1000+x_..1000+ids"
+    )
+}
+
+/// Spells the voxels that a view selects, as in `0..64_all_100..endby2`. Where no term has set an
+/// end the name has none either, so that it stays the same when the dataset grows.
+pub(super) fn table_name(geometry: &Geometry) -> String {
+    let mut axes = Vec::new();
+    for (axis, run) in geometry.selection().lattice().0.iter().enumerate() {
+        let mut text = if geometry.is_open_ended(axis) {
+            format!("{}..end", run.start)
+        } else {
+            format!("{}..{}", run.start, run.end())
+        };
+        let step = geometry.selection().spans()[axis].step.unsigned_abs();
+        if step > 1 {
+            text += &format!("by{step}");
+        }
+        axes.push(if text == "0..end" { "all".into() } else { text });
+    }
+    if axes.is_empty() {
+        return "scalar".into();
+    }
+    axes.join("_")
 }
 
 /// The values other than 0, ascending.

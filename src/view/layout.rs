@@ -55,6 +55,8 @@ pub(super) static RAW: &Layout = &raw::RAW;
 /// Voxels start no earlier than this, so that the kernel's readahead after a header probe decodes
 /// no chunk. TIFF needs more.
 const PADDED_HEADER: u64 = 64 << 10;
+/// For the same reason, layouts that can have padding after their voxels have this much.
+const PADDING: u64 = 64 << 10;
 
 pub(super) struct Layout {
     /// What follows the first dot of a file's name.

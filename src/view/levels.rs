@@ -26,10 +26,9 @@ impl Reduction {
         let by_length = fine_len as f64 / len as f64;
         // Writers round a level's length up or down, and some move it by a voxel to align it.
         let explains_length = |factor: &f64| (fine_len as f64 / factor - len as f64).abs() < 2.0;
-        let by_voxel_size = match (&fine.scale, &coarse.scale) {
-            (Some(fine), Some(coarse)) if fine.unit == coarse.unit => Some(coarse.step / fine.step),
-            _ => None,
-        };
+        let by_voxel_size = (fine.scale.as_ref().zip(coarse.scale.as_ref()))
+            .filter(|(fine, coarse)| fine.unit == coarse.unit)
+            .map(|(fine, coarse)| coarse.step / fine.step);
         let factor = by_voxel_size
             .filter(explains_length)
             .or(Some(by_length.round()).filter(explains_length))

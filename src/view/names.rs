@@ -52,7 +52,7 @@ pub(super) fn cell_named(
         let (dimension, size) = (&geometry.dimensions()[axis], tiling.size(axis));
         match dimension.index(geometry.span(axis), number) {
             Some(index) if index.is_multiple_of(size) => cell.push(index / size),
-            _ => fail!(
+            Some(_) | None => fail!(
                 Invalid,
                 "no slice or tile of this view starts at {} = {number}; list the folder",
                 dimension.name()

@@ -8,26 +8,34 @@ use crate::index::Dtype;
 /// Voxels converted at a time, so that the wide numbers in between stay in the processor's cache.
 const BLOCK: usize = 2048;
 
-/// Evaluates `$body` with `$type` as the Rust type of an integer dtype, or else `$otherwise`.
-macro_rules! with_integer {
-    ($dtype:expr, $type:ident => $body:expr, $otherwise:expr) => {
-        with_integer!(@ $dtype, $type, $body, $otherwise; Bool u8, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
-    };
-    (@ $dtype:expr, $type:ident, $body:expr, $otherwise:expr; $($variant:ident $rust:ty),*) => {
+/// Evaluates `$body` with `$type` as the Rust type of an integer dtype. Each other dtype needs an
+/// arm of its own.
+macro_rules! match_integer {
+    ($dtype:expr, $type:ident => $body:expr, $($other:pat => $value:expr),+ $(,)?) => {
         match $dtype {
-            $(Dtype::$variant => { type $type = $rust; $body })*
-            _ => $otherwise,
+            Dtype::Bool | Dtype::U8 => { type $type = u8; $body }
+            Dtype::U16 => { type $type = u16; $body }
+            Dtype::U32 => { type $type = u32; $body }
+            Dtype::U64 => { type $type = u64; $body }
+            Dtype::I8 => { type $type = i8; $body }
+            Dtype::I16 => { type $type = i16; $body }
+            Dtype::I32 => { type $type = i32; $body }
+            Dtype::I64 => { type $type = i64; $body }
+            $($other => $value),+
         }
     };
 }
 
+/// A pattern for the dtypes that are no integers.
+macro_rules! floats {
+    () => {
+        Dtype::F16 | Dtype::F32 | Dtype::F64 | Dtype::C64 | Dtype::C128
+    };
+}
+
 fn load<const N: usize, T>(bytes: &[u8], number: impl Fn([u8; N]) -> T) -> Vec<T> {
-    bytes
-        .as_chunks()
-        .0
-        .iter()
-        .map(|voxel| number(*voxel))
-        .collect()
+    let (voxels, _) = bytes.as_chunks();
+    voxels.iter().map(|voxel| number(*voxel)).collect()
 }
 
 fn store<const N: usize, T: Copy>(numbers: &[T], out: &mut [u8], voxel: impl Fn(T) -> [u8; N]) {
@@ -38,16 +46,20 @@ fn store<const N: usize, T: Copy>(numbers: &[T], out: &mut [u8], voxel: impl Fn(
 
 /// The least and greatest value of an integer type.
 pub(super) fn limits(dtype: Dtype) -> Option<(i128, i128)> {
-    let (low, high) = with_integer!(dtype, T => (T::MIN.into(), T::MAX.into()), return None);
+    let (low, high) = match_integer!(
+        dtype,
+        T => (T::MIN.into(), T::MAX.into()),
+        floats!() => return None,
+    );
     Some((low, if dtype == Dtype::Bool { 1 } else { high }))
 }
 
 /// Empty unless `dtype` is an integer type.
 pub(super) fn to_integers(dtype: Dtype, bytes: &[u8]) -> Vec<i128> {
-    with_integer!(
+    match_integer!(
         dtype,
         T => load(bytes, |voxel| i128::from(T::from_le_bytes(voxel))),
-        Vec::new()
+        floats!() => Vec::new(),
     )
 }
 
@@ -56,10 +68,10 @@ pub(super) fn from_integers(dtype: Dtype, numbers: &[i128], out: &mut [u8]) {
     let Some((low, high)) = limits(dtype) else {
         return;
     };
-    with_integer!(
+    match_integer!(
         dtype,
         T => store(numbers, out, |number| (number.clamp(low, high) as T).to_le_bytes()),
-        ()
+        floats!() => (),
     );
 }
 
@@ -73,15 +85,13 @@ pub(super) fn to_text(dtype: Dtype, voxel: &[u8]) -> String {
 
 /// A complex voxel gives two numbers.
 pub(crate) fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f64> {
-    match dtype {
+    match_integer!(
+        dtype,
+        T => load(bytes, |voxel| T::from_le_bytes(voxel) as f64),
         Dtype::F16 => load(bytes, |voxel| f16::from_le_bytes(voxel).to_f64()),
         Dtype::F32 | Dtype::C64 => load(bytes, |voxel| f32::from_le_bytes(voxel).into()),
-        _ => with_integer!(
-            dtype,
-            T => load(bytes, |voxel| T::from_le_bytes(voxel) as f64),
-            load(bytes, f64::from_le_bytes)
-        ),
-    }
+        Dtype::F64 | Dtype::C128 => load(bytes, f64::from_le_bytes),
+    )
 }
 
 /// Rounds halves to even and saturates. As an integer, NaN is 0.
@@ -93,20 +103,30 @@ pub(super) fn from_floats(dtype: Dtype, numbers: &[f64], out: &mut [u8]) {
             number
         }
     };
-    match dtype {
-        Dtype::Bool => store(numbers, out, |number| [u8::from(number > 0.5)]),
-        Dtype::F16 => store(numbers, out, |number| {
-            f16::from_f64(within(number, f16::MAX.into())).to_le_bytes()
-        }),
-        Dtype::F32 | Dtype::C64 => store(numbers, out, |number| {
-            (within(number, f32::MAX.into()) as f32).to_le_bytes()
-        }),
-        _ => with_integer!(
-            dtype,
-            T => store(numbers, out, |number| (number.round_ties_even() as T).to_le_bytes()),
-            store(numbers, out, f64::to_le_bytes)
-        ),
+    if dtype == Dtype::Bool {
+        return store(numbers, out, |number| [u8::from(number > 0.5)]);
     }
+    let to_f16 = |number| f16::from_f64(within(number, f16::MAX.into())).to_le_bytes();
+    let to_f32 = |number| (within(number, f32::MAX.into()) as f32).to_le_bytes();
+    match_integer!(
+        dtype,
+        T => store(numbers, out, |number| (number.round_ties_even() as T).to_le_bytes()),
+        Dtype::F16 => store(numbers, out, to_f16),
+        Dtype::F32 | Dtype::C64 => store(numbers, out, to_f32),
+        Dtype::F64 | Dtype::C128 => store(numbers, out, f64::to_le_bytes),
+    );
+}
+
+/// The magnitude from which a type skips whole numbers.
+fn first_skipping(dtype: Dtype) -> f64 {
+    let digits = match_integer!(
+        dtype,
+        T => T::BITS,
+        Dtype::F16 => f16::MANTISSA_DIGITS,
+        Dtype::F32 | Dtype::C64 => f32::MANTISSA_DIGITS,
+        Dtype::F64 | Dtype::C128 => f64::MANTISSA_DIGITS,
+    );
+    (1u128 << digits) as f64
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -144,15 +164,19 @@ impl Conversion {
     pub(crate) fn is_lossless(self) -> bool {
         match (limits(self.from), limits(self.to)) {
             (Some(from), Some(to)) => to.0 <= from.0 && from.1 <= to.1,
-            (_, to) => to.is_none() && self.to.size() > self.from.size(),
+            (None, Some(_)) => false,
+            // A wider float has more digits than any narrower type.
+            (Some(_) | None, None) => self.to.size() > self.from.size(),
         }
     }
 
     /// The first of the converted `voxels` that several values would be converted to. The lowest
     /// value of an integer type, which is 0 in most, counts only if `with_lowest`.
     pub(super) fn first_ambiguous(self, voxels: &[u8], with_lowest: bool) -> Option<&[u8]> {
+        if self.is_lossless() {
+            return None;
+        }
         let position = match (limits(self.from), limits(self.to)) {
-            _ if self.is_lossless() => None,
             (Some(from), Some((low, high))) => {
                 let is_saturated = |value: &i128| {
                     (*value == high && from.1 > high)
@@ -161,13 +185,8 @@ impl Conversion {
                 to_integers(self.to, voxels).iter().position(is_saturated)
             }
             (Some(_), None) => {
-                // From here on, the type skips whole numbers.
-                let digits = match self.to.size() {
-                    2 => f16::MANTISSA_DIGITS,
-                    4 => f32::MANTISSA_DIGITS,
-                    _ => f64::MANTISSA_DIGITS,
-                };
-                let is_coarse = |value: &f64| value.abs() >= (1u64 << digits) as f64;
+                let limit = first_skipping(self.to);
+                let is_coarse = |value: &f64| value.abs() >= limit;
                 to_floats(self.to, voxels).iter().position(is_coarse)
             }
             // Every value has neighbours that are rounded to it.

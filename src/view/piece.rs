@@ -30,14 +30,8 @@ pub(super) fn volume(
 ) -> Result<VoxelFile> {
     let whole = view.geometry.uncut();
     let selection = view.geometry.selection();
-    file(
-        view,
-        selection,
-        &whole,
-        &whole.cells().start,
-        layout,
-        Some(voxels),
-    )
+    let cell = whole.cells().start;
+    file(view, selection, &whole, &cell, layout, Some(voxels))
 }
 
 pub(super) fn fits_as_volume(view: &View, layout: &'static Layout) -> bool {
@@ -66,14 +60,8 @@ pub(super) fn slice_or_tile(
         };
         return file(view, &sample, &tiling, cell, layout, None);
     }
-    file(
-        view,
-        view.geometry.selection(),
-        tiling,
-        cell,
-        layout,
-        Some(voxels),
-    )
+    let selection = view.geometry.selection();
+    file(view, selection, tiling, cell, layout, Some(voxels))
 }
 
 /// If `cell` is a slice of one sample of a ragged array: the view's selection, with its rows and
@@ -143,7 +131,7 @@ pub(super) fn outline(
             Some(source) if tiling.has_halo() => {
                 span.continued(view.geometry.source_shape()[source])
             }
-            _ => (span, 0),
+            Some(_) | None => (span, 0),
         };
         let (start, len) = (view_start + core.start[axis], outline.shape[axis]);
         let halo_before = halo.min(start);
@@ -157,11 +145,7 @@ pub(super) fn outline(
         outline.core.start[axis] = padding_before + halo_before;
         outline.core.end[axis] = padding_before + halo_before + len;
         let Some(source) = source else { continue };
-        let part = Span {
-            start: start - halo_before,
-            step: 1,
-            len: shown,
-        };
+        let part = Span::dense(start - halo_before, shown);
         outline.selection.set_span(source, line.compose(part));
         if !view.values.is_resampled() {
             let skipped = span.step.unsigned_abs() - 1;
@@ -245,18 +229,10 @@ fn file(
     };
     let container = Container::new(layout, image)?;
 
-    let order: Vec<usize> = container
-        .order()
-        .iter()
-        .map(|&axis| present[axis])
-        .collect();
-    let in_file_order = |region: &Region| {
-        Region::from_ranges(
-            order
-                .iter()
-                .map(|&axis| region.start[axis]..region.end[axis]),
-        )
-    };
+    let in_view = |&axis: &usize| present[axis];
+    let order: Vec<usize> = container.order().iter().map(in_view).collect();
+    let in_file_order =
+        |region: &Region| Region::from_ranges(order.iter().map(|&axis| region.range(axis)));
     let values = if container.dtype() == view.values.dtype() {
         view.values.clone()
     } else {

@@ -13,6 +13,8 @@ use crate::index::{Dtype, Placement, Run, Selection, Span};
 const MAX_OLD_VOXELS: u64 = 1 << 20;
 /// A part is split, so as to pass over old voxels, if it spans more than this many for each new one.
 const MAX_OLD_PER_NEW: u64 = 256;
+/// Along one axis. Beyond this, a float cannot tell their centres apart.
+const MAX_NEW_VOXELS: f64 = (1u64 << 52) as f64;
 
 /// One resampled axis. The new voxels go on past the view on both sides, for halos to reach into.
 #[derive(Clone, Debug)]
@@ -23,11 +25,13 @@ pub(super) struct Stretch {
     old_view: Span,
     /// Old voxels per new one.
     ratio: f64,
-    /// The new voxels before the view, in it, and after it.
-    counts: [u64; 3],
+    /// Which of the new voxels the view has.
+    view: Span,
+    /// Of all the new voxels.
+    len: u64,
 }
 
-/// A new voxel is `low` and, with `weight`, `high`.
+/// The two old voxels that a new one lies between, and the share of the second in it.
 #[derive(Clone, Copy)]
 struct Tap {
     low: u64,
@@ -42,32 +46,26 @@ impl Stretch {
         let (old, before) = view.continued(source_len);
         let counts = [before, view.len, old.len - before - view.len]
             .map(|len| snap(len as f64 / ratio).floor());
-        let is_countable = counts.iter().sum::<f64>() < (1u64 << 52) as f64;
-        if !(ratio > 0.0 && counts[1] >= 1.0 && is_countable) {
+        let [new_before, new_inside, _] = counts;
+        let len: f64 = counts.iter().sum();
+        if !(ratio > 0.0 && new_inside >= 1.0 && len < MAX_NEW_VOXELS) {
             return None;
         }
         Some(Self {
             old,
-            old_view: Span {
-                start: before,
-                step: 1,
-                len: view.len,
-            },
+            old_view: Span::dense(before, view.len),
             ratio,
-            counts: counts.map(|count| count as u64),
+            view: Span::dense(new_before as u64, new_inside as u64),
+            len: len as u64,
         })
     }
 
     pub(super) fn len(&self) -> u64 {
-        self.counts.iter().sum()
+        self.len
     }
 
     pub(super) fn view(&self) -> Span {
-        Span {
-            start: self.counts[0],
-            step: 1,
-            len: self.counts[1],
-        }
+        self.view
     }
 
     /// The centre of new voxel 0 and the step to the next, in the old source's positions.
@@ -81,7 +79,7 @@ impl Stretch {
 
     /// In old voxels from the view's low edge.
     fn centre(&self, position: u64) -> f64 {
-        (position as f64 - self.counts[0] as f64 + 0.5) * self.ratio
+        (position as f64 - self.view.start as f64 + 0.5) * self.ratio
     }
 
     fn tap(&self, position: u64, linear: bool) -> Tap {
@@ -92,7 +90,8 @@ impl Stretch {
         } else {
             (centre + 1e-9).floor()
         };
-        let is_inside = (self.counts[0]..self.counts[0] + self.counts[1]).contains(&position);
+        let is_inside = (self.view.start..self.view.start + self.view.len).contains(&position);
+        // A voxel of the view takes nothing from outside it, whereas one of a halo may.
         let allowed = if is_inside {
             self.old_view
         } else {
@@ -110,6 +109,7 @@ impl Stretch {
     /// The elements of `old` that `run` is made from.
     fn needs(&self, run: Run, linear: bool) -> Span {
         let (first, last) = (self.tap(run.start, linear), self.tap(run.end() - 1, linear));
+        // If every new voxel takes the same one of a whole number of old ones, the rest is skipped.
         let stride = self.ratio * run.step as f64;
         if !linear
             && self.ratio.fract() == 0.0
@@ -121,11 +121,7 @@ impl Stretch {
                 len: run.len,
             };
         }
-        Span {
-            start: first.low,
-            step: 1,
-            len: last.high - first.low + 1,
-        }
+        Span::dense(first.low, last.high - first.low + 1)
     }
 }
 
@@ -186,7 +182,7 @@ impl Resampler<'_> {
         Ok(())
     }
 
-    /// Resamples one axis after the other. `mix` appends the run that two old runs give.
+    /// Resamples one axis after the other. `mix` appends the new row that two old rows give.
     fn gather<T>(
         &self,
         mut items: Vec<T>,
@@ -194,27 +190,26 @@ impl Resampler<'_> {
         new: &Placement,
         mix: impl Fn(Tap, &[T], &[T], &mut Vec<T>),
     ) -> Vec<T> {
-        let mut inner = items.len();
-        for ((stretch, run), old) in self.stretches.iter().zip(&new.lattice().0).zip(old.spans()) {
-            let block = inner;
-            inner /= old.len as usize;
+        // The items of one position along the current axis follow each other, in a row.
+        let mut row_len = items.len();
+        for (axis, stretch) in self.stretches.iter().enumerate() {
+            let (block_len, old_len) = (row_len, old.spans()[axis].len as usize);
+            row_len /= old_len;
             let Some(stretch) = stretch else { continue };
-            let needs = stretch.needs(*run, self.linear);
-            let offset = |index: u64| ((index - needs.start) / needs.step as u64) as usize * inner;
-            let taps =
-                (0..run.len).map(|number| stretch.tap(run.start + number * run.step, self.linear));
-            let taps: Vec<_> = taps
-                .map(|tap| (tap, offset(tap.low), offset(tap.high)))
-                .collect();
-            let mut mixed = Vec::with_capacity(items.len() / old.len as usize * taps.len());
-            for block in items.chunks(block) {
+            let run = new.lattice().0[axis];
+            let needed = stretch.needs(run, self.linear);
+            let row_start =
+                |index: u64| ((index - needed.start) / needed.step as u64) as usize * row_len;
+            let mut taps = Vec::new();
+            for number in 0..run.len {
+                let tap = stretch.tap(run.at(number), self.linear);
+                taps.push((tap, row_start(tap.low), row_start(tap.high)));
+            }
+            let mut mixed = Vec::with_capacity(items.len() / old_len * taps.len());
+            for block in items.chunks(block_len) {
                 for &(tap, low, high) in &taps {
-                    mix(
-                        tap,
-                        &block[low..low + inner],
-                        &block[high..high + inner],
-                        &mut mixed,
-                    );
+                    let (low, high) = (&block[low..][..row_len], &block[high..][..row_len]);
+                    mix(tap, low, high, &mut mixed);
                 }
             }
             items = mixed;

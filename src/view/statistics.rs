@@ -58,20 +58,19 @@ pub(super) fn estimate(
 /// Boxes of the selection's result that are spread evenly over it, each within one chunk.
 fn sample(selection: &Selection, chunk: &[u64]) -> Vec<Region> {
     let shape = selection.shape();
-    // Along each axis, the result is cut into blocks: its positions that share a chunk.
+    // Along each axis, the result is cut into blocks: its positions that share a chunk. The first
+    // block is short by `missing` positions, which lie before the selection.
     let (mut block, mut missing) = (Vec::new(), Vec::new());
     for (axis, source) in selection.axes().iter().enumerate() {
-        let (span, len) = (
-            span_of(selection, axis),
-            source.map_or(1, |source| chunk[source]),
-        );
-        let (before, stride) = (span.start % len, span.step.unsigned_abs());
-        block.push((len / stride).max(1));
+        let span = span_of(selection, axis);
+        let chunk_len = source.map_or(1, |source| chunk[source]);
+        let (in_chunk, stride) = (span.start % chunk_len, span.step.unsigned_abs());
         let before = if span.step > 0 {
-            before
+            in_chunk
         } else {
-            len - 1 - before
+            chunk_len - 1 - in_chunk
         };
+        block.push((chunk_len / stride).max(1));
         missing.push((before / stride).min(block[axis] - 1));
     }
     let axes = 0..shape.len();

@@ -1,10 +1,11 @@
 //! What a mistyped name was meant to be.
 
+use super::layout::Layout;
 use super::term::{self, Term};
 use crate::index::Dtype;
 
-/// One of each kind of term.
-const EXAMPLES: &str = "raw tif npy mrc ome png menu xz yz rgb be linear pad stats ids out axes_zyxc spacing_13.48A as_uint8 \
+/// One of each kind of term, but for the layouts.
+const EXAMPLES: &str = "menu xz yz rgb be linear pad stats ids out axes_zyxc spacing_13.48A as_uint8 \
     range_100..4000 voxel_8nm tiles_256 halo_16 out_NAME ready_NAME volume.raw";
 const CROP: &str = "z_100..200";
 /// The likeness from which two words are taken for spellings of one.
@@ -43,7 +44,8 @@ fn nearest_example(text: &str) -> (&'static str, f64) {
         let has_other_form = example.contains('_') != text.contains('_');
         likeness(first_word(text), first_word(example)) - if has_other_form { 0.01 } else { 0.0 }
     };
-    best(EXAMPLES.split(' '), score).unwrap_or((CROP, 0.0))
+    let layouts = Layout::all().filter_map(Layout::term);
+    best(layouts.chain(EXAMPLES.split(' ')), score).unwrap_or((CROP, 0.0))
 }
 
 /// A valid term to offer for one that does not parse.

@@ -9,7 +9,7 @@ use super::ids::Numbering;
 use super::number::{Conversion, is_same_value, to_floats, to_text};
 use super::resample::{self, Resampler, Stretch};
 use crate::error::{Result, error, fail};
-use crate::index::{Dtype, Lattice, Placement, Selection};
+use crate::index::{Dtype, Placement, Selection};
 
 /// Each step holds a buffer while it reads from the one before.
 const MAX_STEPS: usize = 8;
@@ -40,7 +40,10 @@ impl Step {
     fn dtype(&self) -> Option<Dtype> {
         match self {
             Self::Number(_) => Some(Dtype::U16),
-            step => step.conversion().map(|conversion| conversion.to),
+            Self::Convert(conversion) | Self::Stretch(conversion) | Self::Widen(conversion) => {
+                Some(conversion.to)
+            }
+            Self::Resample(_) => None,
         }
     }
 }
@@ -107,10 +110,10 @@ impl Values {
     }
 
     pub(super) fn numbering(&self) -> Option<&Numbering> {
-        match self.steps.first() {
-            Some(Step::Number(numbering)) => Some(numbering),
-            _ => None,
-        }
+        let Step::Number(numbering) = self.steps.first()? else {
+            return None;
+        };
+        Some(numbering)
     }
 
     /// Whether a shown value is on the scale of the stored one, so that display ranges apply.
@@ -156,8 +159,8 @@ impl Values {
         steps.rfind(|step| step.conversion().is_some())
     }
 
-    /// `ids`, applied to a view that selects `voxels`.
-    pub(super) fn number_ids(&mut self, voxels: Lattice, first_new: Option<u64>) -> Result<()> {
+    /// `ids`, with the name of the view's table.
+    pub(super) fn number_ids(&mut self, table: String, first_new: Option<u64>) -> Result<()> {
         if let Some(Step::Number(numbering)) = self.steps.first_mut() {
             *numbering = numbering.with_first_new(first_new)?;
             return Ok(());
@@ -168,11 +171,8 @@ impl Values {
                 "ids numbers the stored labels; put it before as_, range_ and voxel_"
             );
         }
-        self.push(Step::Number(Numbering::new(
-            self.stored,
-            voxels,
-            first_new,
-        )?))
+        let numbering = Numbering::new(self.stored, table, first_new)?;
+        self.push(Step::Number(numbering))
     }
 
     /// `as_`.
@@ -209,9 +209,10 @@ impl Values {
                 ..conversion
             };
             // Floats end up between 0 and 1, which a further `as_` must not round to two values.
-            *step = match dtype.kind() {
-                'f' => Step::Stretch(stretched),
-                _ => Step::Convert(stretched),
+            *step = if dtype.kind() == 'f' {
+                Step::Stretch(stretched)
+            } else {
+                Step::Convert(stretched)
             };
             return Ok(());
         }

@@ -24,10 +24,10 @@ use rangemap::RangeInclusiveSet;
 
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::Array;
-use crate::index::{Lattice, Run};
+use crate::index::Lattice;
 use crate::limits::MAX_METADATA_BYTES;
 use crate::storage::{Part, Storage, Version, join};
-use crate::view::IdTable;
+use crate::view::{IdTable, too_many_ids};
 
 const FOLDER: &str = ".slicefs/ids/v1";
 const TABLE_HEADING: &str = "number,id";
@@ -47,11 +47,11 @@ impl IdTables {
     pub(super) fn get(
         &self,
         array: &dyn Array,
-        voxels: &Lattice,
+        name: &str,
         is_writable: bool,
     ) -> Result<Arc<Table>> {
         let folder = join(array.directory(), FOLDER);
-        let key = join(&folder, &file_name(voxels, array.description().shape()));
+        let key = join(&folder, &format!("{name}.csv"));
         let address = array.storage().address(&key);
         let mut tables = self.0.lock();
         if let Some(table) = tables.get(&address) {
@@ -83,20 +83,6 @@ impl IdTables {
         tables.insert(address, table.clone());
         Ok(table)
     }
-}
-
-/// A whole axis is spelt without its length, so that the table outlasts the dataset's growth.
-fn file_name(voxels: &Lattice, shape: &[u64]) -> String {
-    let spell = |(run, &len): (&Run, &u64)| match run.step {
-        1 if run.len == len => "all".into(),
-        1 => format!("{}..{}", run.start, run.end()),
-        step => format!("{}..{}by{step}", run.start, run.end()),
-    };
-    let axes: Vec<String> = voxels.0.iter().zip(shape).map(spell).collect();
-    if axes.is_empty() {
-        return "scalar.csv".into();
-    }
-    axes.join("_") + ".csv"
 }
 
 pub(super) struct Table {
@@ -140,17 +126,19 @@ impl Table {
         let Some(fetched) = self.storage.get(key, Part::Whole { at_most })? else {
             return Ok((Vec::new(), None));
         };
-        let text = String::from_utf8_lossy(&fetched.bytes);
+        let text = str::from_utf8(&fetched.bytes).map_err(|_| self.damaged(key))?;
+        // A spreadsheet that has saved the file puts a byte order mark in front.
         let mut lines = text.trim_start_matches('\u{feff}').lines();
-        let has_heading = lines.next() == Some(heading);
+        if lines.next() != Some(heading) {
+            return Err(self.damaged(key));
+        }
         let row = |line: &str| {
             let (left, right) = line.split_once(',')?;
             Some((left.parse().ok()?, right.parse().ok()?))
         };
-        match lines.map(row).collect::<Option<Vec<_>>>() {
-            Some(rows) if has_heading => Ok((rows, Some(fetched.stat.version))),
-            _ => Err(self.damaged(key)),
-        }
+        let rows: Option<Vec<_>> = lines.filter(|line| !line.is_empty()).map(row).collect();
+        let rows = rows.ok_or_else(|| self.damaged(key))?;
+        Ok((rows, Some(fetched.stat.version)))
     }
 
     /// `None` if someone else has changed the object since `version`.
@@ -191,10 +179,10 @@ impl Table {
         };
         let mut pairs = Vec::new();
         for (number, id) in rows {
-            match u16::try_from(number) {
-                Ok(number) if number != 0 && id != 0 => pairs.push((id, number)),
-                _ => return Err(self.damaged(&self.key)),
+            if id == 0 || !(1..=u16::MAX.into()).contains(&number) {
+                return Err(self.damaged(&self.key));
             }
+            pairs.push((id, number as u16));
         }
         pairs.sort_unstable();
         let has_id_twice = pairs.windows(2).any(|two| two[0].0 == two[1].0);
@@ -202,11 +190,8 @@ impl Table {
         if has_id_twice || numbers.len() < pairs.len() {
             return Err(self.damaged(&self.key));
         }
-        if state
-            .pairs
-            .iter()
-            .any(|known| pairs.binary_search(known).is_err())
-        {
+        let is_kept = |known| pairs.binary_search(known).is_ok();
+        if !state.pairs.iter().all(is_kept) {
             fail!(
                 Stale,
                 "{}: this table of ids was deleted or changed while in use; mount again, and open the view's files afresh",
@@ -283,10 +268,9 @@ impl Table {
             }
             issued.extend(ids.iter().map(|&id| id..=id));
             let rows = issued.iter().map(|range| (*range.start(), *range.end()));
-            if self
-                .write_rows(&self.issued_key, ISSUED_HEADING, rows, version.as_ref())?
-                .is_some()
-            {
+            let stored =
+                self.write_rows(&self.issued_key, ISSUED_HEADING, rows, version.as_ref())?;
+            if stored.is_some() {
                 return Ok(ids);
             }
         }
@@ -303,13 +287,7 @@ impl IdTable for Table {
                 let mut free = (1..=u16::MAX).filter(|number| !taken.contains_key(number));
                 let mut pairs = Vec::new();
                 for &id in ids.iter().filter(|&&id| state.number_of(id).is_none()) {
-                    let Some(number) = free.next() else {
-                        fail!(
-                            Unsupported,
-                            "the view has more than 65,535 ids; crop it first, as in z_..10+y_..1000+x_..1000+ids"
-                        );
-                    };
-                    pairs.push((id, number));
+                    pairs.push((id, free.next().ok_or_else(too_many_ids)?));
                 }
                 Ok(pairs)
             })?;

@@ -22,6 +22,10 @@ impl<'a> Window<'a> {
         within(self.start)..within(self.start + self.bytes.len() as u64)
     }
 
+    pub(super) fn touches(&self, start: u64, len: u64) -> bool {
+        !self.overlap(start, len).is_empty()
+    }
+
     /// Which of `count` records of one size, that follow each other from `start` on, it touches.
     pub(super) fn records(&self, start: u64, size: u64, count: u64) -> Range<u64> {
         let overlap = self.overlap(start, size.saturating_mul(count));

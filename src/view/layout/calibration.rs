@@ -35,10 +35,10 @@ pub(super) fn space_in(contents: &Contents, unit: Option<Unit>) -> [Option<Scale
 
 /// The scale of frames, if they are time alone.
 pub(super) fn time(contents: &Contents) -> Option<&Scale> {
-    match contents.roles.frames[..] {
-        [axis] if is_time(&contents.image.axes[axis].name) => scale(contents, Some(axis)),
-        _ => None,
-    }
+    let [axis] = contents.roles.frames[..] else {
+        return None;
+    };
+    scale(contents, Some(axis)).filter(|_| is_time(&contents.image.axes[axis].name))
 }
 
 /// Step and first centre of any axis, with lengths in the image's one unit.
@@ -47,10 +47,37 @@ pub(super) fn along(contents: &Contents, axis: usize) -> (f64, f64) {
     step_and_centre(&scale(contents, Some(axis)).map(|scale| converted(scale, unit)))
 }
 
-/// For each axis but the channels, fastest first: whether its coordinate falls.
-pub(super) fn reversed_axes(contents: &Contents) -> Vec<bool> {
-    let axes = contents.axes_but_channels().into_iter();
-    axes.map(|axis| along(contents, axis).0 < 0.0).collect()
+/// An axis of a file that runs along one of the world's, as ITK sees them.
+#[derive(Clone, Copy)]
+pub(super) struct WorldAxis {
+    pub(super) len: u64,
+    /// The coordinate falls from one voxel to the next.
+    pub(super) is_reversed: bool,
+}
+
+impl WorldAxis {
+    /// Stands for an axis that the image lacks.
+    pub(super) const SINGLE: Self = Self {
+        len: 1,
+        is_reversed: false,
+    };
+
+    pub(super) fn new(len: u64, step: f64) -> Self {
+        Self {
+            len,
+            is_reversed: step < 0.0,
+        }
+    }
+}
+
+/// Every axis but the channels, fastest first.
+pub(super) fn world_axes(contents: &Contents) -> Vec<WorldAxis> {
+    let world_axis = |axis: usize| {
+        let (step, _) = along(contents, axis);
+        WorldAxis::new(contents.image.shape[axis], step)
+    };
+    let axes = contents.axes_but_channels();
+    axes.into_iter().map(world_axis).collect()
 }
 
 /// 1 and 0 for an axis that has no scale.
@@ -73,16 +100,38 @@ fn converted(scale: &Scale, unit: Option<Unit>) -> Scale {
     }
 }
 
-/// The symbol of a unit of time that headers know.
-pub(super) fn time_symbol(scale: &Scale) -> Option<&'static str> {
-    Some(match scale.unit.as_deref()?.to_lowercase().as_str() {
-        "h" | "hour" | "hours" => "h",
-        "min" | "minute" | "minutes" => "min",
-        "s" | "sec" | "second" | "seconds" => "s",
-        "ms" | "millisecond" | "milliseconds" => "ms",
-        "us" | "µs" | "microsecond" | "microseconds" => "µs",
-        _ => return None,
-    })
+/// The units of time that headers know.
+#[derive(Clone, Copy)]
+pub(super) enum TimeUnit {
+    Hour,
+    Minute,
+    Second,
+    Millisecond,
+    Microsecond,
+}
+
+impl TimeUnit {
+    pub(super) fn of(scale: &Scale) -> Option<Self> {
+        Some(match scale.unit.as_deref()?.to_lowercase().as_str() {
+            "h" | "hour" | "hours" => Self::Hour,
+            "min" | "minute" | "minutes" => Self::Minute,
+            "s" | "sec" | "second" | "seconds" => Self::Second,
+            "ms" | "millisecond" | "milliseconds" => Self::Millisecond,
+            // The micro sign, and the Greek letter.
+            "us" | "µs" | "μs" | "microsecond" | "microseconds" => Self::Microsecond,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn symbol(self) -> &'static str {
+        match self {
+            Self::Hour => "h",
+            Self::Minute => "min",
+            Self::Second => "s",
+            Self::Millisecond => "ms",
+            Self::Microsecond => "µs",
+        }
+    }
 }
 
 /// Text from a store, with `escape` applied to each character that could mean something in a header.

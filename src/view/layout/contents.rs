@@ -171,10 +171,12 @@ impl Contents {
     }
 
     pub(super) fn refuse_dtype<T>(&self, format: &str) -> Result<T> {
-        let way_out = match self.dtype.kind() {
-            'c' => "use .npy",
-            'f' => "add as_float32 to the view, or use .npy",
-            _ => "add as_uint16 or as_float32 to the view, or use .npy",
+        let way_out = if self.dtype.kind() == 'c' {
+            "use .npy"
+        } else if self.dtype.kind() == 'f' {
+            "add as_float32 to the view, or use .npy"
+        } else {
+            "add ids, as_uint16 or as_float32 to the view, or use .npy"
         };
         fail!(
             Unsupported,

@@ -58,7 +58,7 @@ impl<const HEAD: usize, const TAIL: usize> Frames<HEAD, TAIL> {
             window.put(start, &head);
             window.put(start + HEAD as u64, payload);
             let tail_start = start + HEAD as u64 + len;
-            if !window.overlap(tail_start, TAIL as u64).is_empty() {
+            if window.touches(tail_start, TAIL as u64) {
                 window.put(tail_start, &(self.tail)(&head, payload));
             }
         }

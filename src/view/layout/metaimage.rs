@@ -22,9 +22,9 @@ pub(super) static METAIMAGE: Layout = Layout {
     measure,
     compute,
     saves: SaveRules::Parsed(Parsed {
-        kind: FileKind::Npy,
+        kind: FileKind::MetaImage,
         pages: Pages::Shaped,
-        reversed_axes: Some(calibration::reversed_axes),
+        world_axes: Some(calibration::world_axes),
     }),
 };
 
@@ -53,7 +53,9 @@ fn type_name(contents: &Contents) -> Result<&'static str> {
         Dtype::I64 => "MET_LONG_LONG",
         Dtype::F32 => "MET_FLOAT",
         Dtype::F64 => "MET_DOUBLE",
-        _ => return contents.refuse_dtype("MetaImage"),
+        Dtype::Bool | Dtype::F16 | Dtype::C64 | Dtype::C128 => {
+            return contents.refuse_dtype("MetaImage");
+        }
     })
 }
 

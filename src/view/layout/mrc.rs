@@ -20,18 +20,13 @@ const VOLUME: Layout = Layout {
     body: Body::Plain,
     measure,
     compute: |contents, offset, out, samples| {
-        compute(
-            contents,
-            contents.roles.depth.map(|_| contents.depth()),
-            offset,
-            out,
-            samples,
-        )
+        let depth = contents.roles.depth.map(|_| contents.depth());
+        compute(contents, depth, offset, out, samples)
     },
     saves: SaveRules::Parsed(Parsed {
         kind: FileKind::Mrc,
         pages: Pages::Sections,
-        reversed_axes: None,
+        world_axes: None,
     }),
 };
 
@@ -48,6 +43,10 @@ pub(super) static MRC_STACK: Layout = Layout {
 const HEADER_BYTES: usize = 1024;
 const IMOD_STAMP: i32 = 1146047817;
 const IMOD_SIGNED_BYTES: i32 = 1;
+// The space group says what the sections are.
+const IMAGE_STACK: i32 = 0;
+const ONE_VOLUME: i32 = 1;
+const VOLUME_STACK: i32 = 401;
 
 /// Where the header's fields begin, by their names in the standard.
 mod at {
@@ -93,7 +92,15 @@ fn mode(contents: &Contents) -> Result<i32> {
         Dtype::C64 => 4,
         Dtype::U16 => 6,
         Dtype::F16 => 12,
-        _ => return contents.refuse_dtype("MRC"),
+        // `dtype` has widened the first two.
+        Dtype::Bool
+        | Dtype::U8
+        | Dtype::U32
+        | Dtype::U64
+        | Dtype::I32
+        | Dtype::I64
+        | Dtype::F64
+        | Dtype::C128 => return contents.refuse_dtype("MRC"),
     })
 }
 
@@ -126,10 +133,10 @@ fn compute(
     }
     let counts = counts(contents).map(|count| count as i32);
     let cell = [counts[0], counts[1], depth.unwrap_or(1) as i32];
-    let space_group: i32 = match depth {
-        None => 0,
-        Some(_) if cell[2] == counts[2] => 1,
-        Some(_) => 401,
+    let space_group = match depth {
+        None => IMAGE_STACK,
+        Some(_) if cell[2] == counts[2] => ONE_VOLUME,
+        Some(_) => VOLUME_STACK,
     };
     let extended_bytes = PADDED_HEADER as i32 - HEADER_BYTES as i32;
 
@@ -147,9 +154,10 @@ fn compute(
     set_fields(header, at::EXTTYP, &[*b"MRCO", 20141i32.to_le_bytes()]);
     set_fields(header, at::MAP, &[*b"MAP ", [0x44, 0x44, 0, 0]]);
     set_calibration(header, contents, cell);
-    let estimate = match contents.image.has_statistics {
-        true => samples.statistics()?,
-        false => None,
+    let estimate = if contents.image.has_statistics {
+        samples.statistics()?
+    } else {
+        None
     };
     set_statistics(header, contents, estimate);
     Window::new(offset, out).put(0, header);

@@ -1,11 +1,11 @@
 //! NIfTI-1 in one file, plain or gzipped. Time is its fourth axis and channels are its fifth.
 
 use super::bytes::{Window, set_fields};
-use super::calibration::{self, step_and_centre, time_symbol};
+use super::calibration::{self, TimeUnit, WorldAxis, step_and_centre};
 use super::frames::{Frames, stored_block_head};
 use super::save::{Pages, Parsed};
 use super::{
-    Body, Contents, Layout, Names, PADDED_HEADER, Roles, Samples, SaveRules, bool_as_uint8,
+    Body, Contents, Layout, Names, PADDED_HEADER, PADDING, Roles, Samples, SaveRules, bool_as_uint8,
 };
 use crate::error::{Result, fail};
 use crate::image::FileKind;
@@ -23,9 +23,9 @@ const PLAIN: Layout = Layout {
     measure,
     compute,
     saves: SaveRules::Parsed(Parsed {
-        kind: FileKind::Npy,
+        kind: FileKind::Nifti,
         pages: Pages::Shaped,
-        reversed_axes: Some(reversed_axes),
+        world_axes: Some(world_axes),
     }),
 };
 
@@ -38,15 +38,23 @@ pub(super) static GZIPPED_NIFTI: Layout = Layout {
     body: Body::Computed,
     measure: |contents| {
         measure(contents)?;
-        Ok(gzip_members(contents).end())
+        Ok(gzip_members(contents)
+            .end()
+            .saturating_add(EMPTY_MEMBERS * EMPTY_MEMBER_BYTES))
     },
     compute: compute_gzipped,
     ..PLAIN
 };
 
 const HEADER_BYTES: usize = 348;
+const INTENT_NONE: i16 = 0;
 const INTENT_VECTOR: i16 = 1007;
 const TRANSFORM_SCANNER: i16 = 1;
+const MEMBER_HEAD: usize = 15;
+const MEMBER_TAIL: usize = 8;
+const EMPTY_MEMBER_BYTES: u64 = (MEMBER_HEAD + MEMBER_TAIL) as u64;
+/// These pad the end of the gzipped file.
+const EMPTY_MEMBERS: u64 = PADDING.div_ceil(EMPTY_MEMBER_BYTES);
 
 /// Where the header's fields begin, by their names in the standard.
 mod at {
@@ -109,15 +117,14 @@ fn measure(contents: &Contents) -> Result<u64> {
     Ok(PADDED_HEADER)
 }
 
-/// NIfTI's x and y point the other way than those of the space in which saves are compared.
-fn reversed_axes(contents: &Contents) -> Vec<bool> {
-    let [x, y, z] =
-        calibration::space_in(contents, None).map(|scale| step_and_centre(&scale).0 < 0.0);
-    let mut reversed = vec![!x, !y];
-    if contents.roles.depth.is_some() {
-        reversed.push(z);
-    }
-    reversed
+/// NIfTI's x and y grow the other way than those of ITK's world, in which saves are compared.
+fn world_axes(contents: &Contents) -> Vec<WorldAxis> {
+    let [x, y, z] = calibration::space_in(contents, None).map(|scale| step_and_centre(&scale).0);
+    vec![
+        WorldAxis::new(contents.columns(), -x),
+        WorldAxis::new(contents.rows(), -y),
+        WorldAxis::new(contents.depth(), z),
+    ]
 }
 
 fn float(value: f64) -> [u8; 4] {
@@ -126,11 +133,14 @@ fn float(value: f64) -> [u8; 4] {
 
 fn compute(contents: &Contents, offset: u64, out: &mut [u8], _: &dyn Samples) -> Result<()> {
     let roles = &contents.roles;
-    let (rank, intent) = match (roles.channel, roles.frames.len(), roles.depth) {
-        (Some(_), ..) => (5, INTENT_VECTOR),
-        (_, 1.., _) => (4, 0),
-        (.., Some(_)) => (3, 0),
-        _ => (2, 0),
+    let (rank, intent) = if roles.channel.is_some() {
+        (5, INTENT_VECTOR)
+    } else if !roles.frames.is_empty() {
+        (4, INTENT_NONE)
+    } else if roles.depth.is_some() {
+        (3, INTENT_NONE)
+    } else {
+        (2, INTENT_NONE)
     };
     let [x, y, z, t, c] = lengths(contents).map(|length| length as i16);
     let bits = 8 * contents.dtype.size() as i16 * contents.samples() as i16;
@@ -162,16 +172,18 @@ fn set_calibration(header: &mut [u8], contents: &Contents) {
         None => (None, 0),
         Some(Unit::Meter) => (Some(Unit::Meter), 1),
         Some(Unit::Millimeter | Unit::Centimeter) => (Some(Unit::Millimeter), 2),
-        Some(_) => (Some(Unit::Micrometer), 3),
+        Some(Unit::Micrometer | Unit::Nanometer | Unit::Angstrom | Unit::Picometer) => {
+            (Some(Unit::Micrometer), 3)
+        }
     };
     let time = calibration::time(contents);
-    let (time_factor, time_code) = match time.and_then(time_symbol) {
-        Some("h") => (3600.0, 8),
-        Some("min") => (60.0, 8),
-        Some("s") => (1.0, 8),
-        Some("ms") => (1.0, 16),
-        Some("µs") => (1.0, 24),
-        _ => (1.0, 0),
+    let (time_factor, time_code) = match time.and_then(TimeUnit::of) {
+        Some(TimeUnit::Hour) => (3600.0, 8),
+        Some(TimeUnit::Minute) => (60.0, 8),
+        Some(TimeUnit::Second) => (1.0, 8),
+        Some(TimeUnit::Millisecond) => (1.0, 16),
+        Some(TimeUnit::Microsecond) => (1.0, 24),
+        None => (1.0, 0),
     };
     header[at::XYZT_UNITS] = unit_code | time_code;
     let interval = time.map_or(1.0, |time| time.step.abs() * time_factor);
@@ -206,7 +218,7 @@ fn set_calibration(header: &mut [u8], contents: &Contents) {
     }
 }
 
-fn gzip_members(contents: &Contents) -> Frames<15, 8> {
+fn gzip_members(contents: &Contents) -> Frames<MEMBER_HEAD, MEMBER_TAIL> {
     Frames {
         start: 0,
         stream_len: contents.voxel_bytes.saturating_add(PADDED_HEADER),
@@ -217,7 +229,7 @@ fn gzip_members(contents: &Contents) -> Frames<15, 8> {
             head
         },
         tail: |_, payload| {
-            let mut tail = [0; 8];
+            let mut tail = [0; MEMBER_TAIL];
             let fields = [crc32fast::hash(payload), payload.len() as u32];
             set_fields(&mut tail, 0, &fields.map(u32::to_le_bytes));
             tail
@@ -231,7 +243,15 @@ fn compute_gzipped(
     out: &mut [u8],
     samples: &dyn Samples,
 ) -> Result<()> {
-    gzip_members(contents).fill(&mut Window::new(offset, out), |offset, out| {
+    let (members, mut window) = (gzip_members(contents), Window::new(offset, out));
+    // The tail of an empty member is zeros, which the window holds already.
+    for number in window.records(members.end(), EMPTY_MEMBER_BYTES, EMPTY_MEMBERS) {
+        window.put(
+            members.end() + number * EMPTY_MEMBER_BYTES,
+            &(members.head)(0),
+        );
+    }
+    members.fill(&mut window, |offset, out| {
         let in_header = PADDED_HEADER.saturating_sub(offset).min(out.len() as u64);
         let (header, voxels) = out.split_at_mut(in_header as usize);
         compute(contents, offset, header, samples)?;

@@ -22,7 +22,7 @@ pub(super) static NPY: Layout = Layout {
     saves: SaveRules::Parsed(Parsed {
         kind: FileKind::Npy,
         pages: Pages::Shaped,
-        reversed_axes: None,
+        world_axes: None,
     }),
 };
 

@@ -22,9 +22,9 @@ pub(super) static NRRD: Layout = Layout {
     measure,
     compute,
     saves: SaveRules::Parsed(Parsed {
-        kind: FileKind::Npy,
+        kind: FileKind::Nrrd,
         pages: Pages::ShapedWithChannelsAnywhere,
-        reversed_axes: Some(calibration::reversed_axes),
+        world_axes: Some(calibration::world_axes),
     }),
 };
 
@@ -35,8 +35,11 @@ fn type_name(contents: &Contents) -> Result<&'static str> {
     Ok(match contents.dtype {
         Dtype::F32 => "float",
         Dtype::F64 => "double",
-        dtype if matches!(dtype.kind(), 'i' | 'u') => dtype.name(),
-        _ => return contents.refuse_dtype("NRRD"),
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => contents.dtype.name(),
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => contents.dtype.name(),
+        Dtype::Bool | Dtype::F16 | Dtype::C64 | Dtype::C128 => {
+            return contents.refuse_dtype("NRRD");
+        }
     })
 }
 

@@ -8,14 +8,15 @@
 //! 3. for each level, one table of tile sizes, which its planes share, and each plane's table of
 //!    tile offsets;
 //! 4. a gap that keeps the kernel's readahead off the voxels;
-//! 5. the tiles, level by level, plane by plane and row by row.
+//! 5. the tiles, level by level, plane by plane and row by row;
+//! 6. zeros, so that a file manager's look at the end of the file decodes no chunk either.
 
 use std::ops::Range;
 
 use super::bytes::Window;
 use super::tiff::directory::{Directory, FieldType, Variant, tag};
 use super::tiff::{self, DESCRIPTION_START, ome_xml};
-use super::{Body, Contents, Layout, Names, Samples, bool_as_uint8};
+use super::{Body, Contents, Layout, Names, PADDING, Samples, bool_as_uint8};
 use crate::error::Result;
 use crate::index::Region;
 
@@ -89,10 +90,8 @@ impl<'a> Plan<'a> {
         };
         let mut end = DESCRIPTION_START + ome_xml::room(contents);
         let mut levels = Vec::new();
-        for &plane in [[contents.rows(), contents.columns()]]
-            .iter()
-            .chain(coarser)
-        {
+        let finest = [contents.rows(), contents.columns()];
+        for &plane in std::iter::once(&finest).chain(coarser) {
             let tile = plane.map(|len| len.next_multiple_of(TILE_SIDE_UNIT).min(TILE_SIDE));
             levels.push(Level {
                 plane,
@@ -119,17 +118,14 @@ impl<'a> Plan<'a> {
             contents,
             levels,
             directory_bytes,
-            len: end,
+            len: end.saturating_add(PADDING),
         }
     }
 
     fn fill(&self, window: &mut Window, samples: &dyn Samples) -> Result<()> {
         let first_directory = self.levels[0].directories_start;
         let mut description = String::new();
-        if !window
-            .overlap(0, first_directory + self.directory_bytes)
-            .is_empty()
-        {
+        if window.touches(0, first_directory + self.directory_bytes) {
             description = ome_xml::describe(self.contents).unwrap_or_default();
             window.put(0, &Variant::Big.file_header(first_directory));
             window.put(DESCRIPTION_START, description.as_bytes());
@@ -220,16 +216,12 @@ impl<'a> Plan<'a> {
         let level = &self.levels[level_number];
         let (plane, in_plane) = (tile / level.tile_count, tile % level.tile_count);
         let across = level.plane[1].div_ceil(level.tile[1]);
-        let (top, left) = (
-            in_plane / across * level.tile[0],
-            in_plane % across * level.tile[1],
-        );
+        let top = in_plane / across * level.tile[0];
+        let left = in_plane % across * level.tile[1];
         let height = level.tile[0].min(level.plane[0] - top);
         let width = level.tile[1].min(level.plane[1] - left);
-        let (start, stride) = (
-            level.tiles_start + tile * level.tile_bytes,
-            level.tile_bytes / level.tile[0],
-        );
+        let start = level.tiles_start + tile * level.tile_bytes;
+        let stride = level.tile_bytes / level.tile[0];
         let rows = window.records(start, stride, height);
         if rows.is_empty() {
             return Ok(());

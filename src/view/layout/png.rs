@@ -10,9 +10,7 @@ use std::sync::LazyLock;
 use super::bytes::Window;
 use super::frames::{Frames, stored_block_head};
 use super::save::{Pages, Parsed};
-use super::{
-    Body, Contents, Layout, Names, PADDED_HEADER, Roles, Samples, SaveRules, bool_as_uint8,
-};
+use super::{Body, Contents, Layout, Names, PADDING, Roles, Samples, SaveRules, bool_as_uint8};
 use crate::error::{Result, fail};
 use crate::image::FileKind;
 use crate::index::Dtype;
@@ -33,7 +31,7 @@ pub(super) static PNG: Layout = Layout {
     saves: SaveRules::Parsed(Parsed {
         kind: FileKind::Png,
         pages: Pages::Shaped,
-        reversed_axes: None,
+        world_axes: None,
     }),
 };
 
@@ -44,16 +42,20 @@ const HEADER_END: u64 = SIGNATURE.len() as u64 + BLOCK_FRAMING + 13;
 /// The last deflate block, which is empty, and the Adler-32 of the rows.
 const CHECKSUM_BLOCK: u64 = BLOCK_FRAMING + 5 + 4;
 const CHECKED_AT_A_TIME: u64 = 1 << 20;
+// The colour types.
+const GREY: u8 = 0;
+const RGB: u8 = 2;
+const RGB_AND_ALPHA: u8 = 6;
 
 static LEADING_PADDING: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let zlib_header = [0x78, 0x01];
-    let empty_blocks = stored_block_head(0, false).repeat(PADDED_HEADER as usize / 5);
+    let empty_blocks = stored_block_head(0, false).repeat(PADDING as usize / 5);
     block(b"IDAT", &[&zlib_header[..], &empty_blocks].concat())
 });
 
 static ENDING: LazyLock<Vec<u8>> = LazyLock::new(|| {
     // The letters' cases make this a private block that readers skip and editors drop.
-    let padding = block(b"slPD", &vec![0; PADDED_HEADER as usize]);
+    let padding = block(b"slPD", &vec![0; PADDING as usize]);
     [padding, block(b"IEND", &[])].concat()
 });
 
@@ -119,7 +121,7 @@ fn compute(contents: &Contents, offset: u64, out: &mut [u8], samples: &dyn Sampl
     rows.fill(&mut window, |offset, out| {
         read_rows(contents, offset, out, samples)
     })?;
-    if !window.overlap(rows.end(), CHECKSUM_BLOCK).is_empty() {
+    if window.touches(rows.end(), CHECKSUM_BLOCK) {
         let mut adler = simd_adler32::Adler32::new();
         for start in (0..rows.stream_len).step_by(CHECKED_AT_A_TIME as usize) {
             let mut part = vec![0; CHECKED_AT_A_TIME.min(rows.stream_len - start) as usize];
@@ -139,10 +141,12 @@ fn compute(contents: &Contents, offset: u64, out: &mut [u8], samples: &dyn Sampl
 
 fn header(contents: &Contents) -> Vec<u8> {
     let size = [contents.columns(), contents.rows()].map(|len| (len as u32).to_be_bytes());
-    let colour_type = match contents.samples() {
-        3 => 2,
-        4 => 6,
-        _ => 0,
+    let colour_type = if !contents.image.rgb {
+        GREY
+    } else if contents.samples() == 3 {
+        RGB
+    } else {
+        RGB_AND_ALPHA
     };
     // The three zeros are the only compression and filter methods, and no interlacing.
     let form = [8 * contents.dtype.size() as u8, colour_type, 0, 0, 0];

@@ -108,7 +108,8 @@ impl Seek for Large {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.1 = match to {
             SeekFrom::Start(offset) => offset,
-            _ => self.0.0.len(),
+            SeekFrom::End(distance) => self.0.0.len().saturating_add_signed(distance),
+            SeekFrom::Current(distance) => self.1.saturating_add_signed(distance),
         };
         Ok(self.1)
     }
@@ -143,9 +144,11 @@ fn a_copy_of_a_file_is_a_good_save_and_a_short_one_is_not() {
             let saved =
                 saved_voxels(&container, &file).unwrap_or_else(|error| panic!("{note}: {error}"));
             assert!(saved == expected, "{note}");
-            let short = &file[..container
-                .plain_range()
-                .map_or(file.len() - 30, |_| file.len() - 1)];
+            let short = match container.plain_range() {
+                Some(_) => &file[..file.len() - 1],
+                // The voxels end before the padding.
+                None => &file[..file.len() - PADDING as usize - 30],
+            };
             assert_eq!(
                 saved_voxels(&container, short).expect_err(&note).kind(),
                 Kind::Invalid

@@ -57,7 +57,7 @@ pub(super) static IMAGEJ_TIFF: Layout = Layout {
 pub(super) const SAVES: SaveRules = SaveRules::Parsed(Parsed {
     kind: FileKind::Tiff,
     pages: Pages::Hyperstack,
-    reversed_axes: None,
+    world_axes: None,
 });
 
 pub(super) const DESCRIPTION_START: u64 = 16;
@@ -208,7 +208,7 @@ impl<'a> Plan<'a> {
         window.put(0, &self.variant.file_header(self.directories_start));
         let (size, count) = (self.directory_bytes(), self.directory_count);
         let mut description = String::new();
-        if !window.overlap(0, self.directory_start(1)).is_empty() {
+        if window.touches(0, self.directory_start(1)) {
             description = self.description();
             window.put(DESCRIPTION_START, description.as_bytes());
             if let Some(metadata) = &self.metadata {

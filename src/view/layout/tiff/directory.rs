@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::DESCRIPTION_START;
-use crate::index::{Scale, Unit};
+use crate::index::{Dtype, Scale, Unit};
 use crate::view::layout::Contents;
 use crate::view::layout::calibration::{self, step_and_centre};
 
@@ -112,12 +112,7 @@ impl Directory {
     ) -> Self {
         let samples = contents.samples();
         let for_each_sample = |value: u64| vec![value; samples as usize];
-        let sample_format = match contents.dtype.kind() {
-            'i' => 2,
-            'f' => 3,
-            'c' => 6,
-            _ => 1,
-        };
+        let sample_format = sample_format(contents.dtype);
         let photometric = if samples > 1 { RGB } else { BLACK_IS_ZERO };
         let bits = 8 * contents.dtype.size() as u64;
         let mut directory = Self {
@@ -230,6 +225,15 @@ impl Directory {
         push(&mut bytes, next, word);
         bytes.extend(overflow);
         bytes
+    }
+}
+
+fn sample_format(dtype: Dtype) -> u64 {
+    match dtype {
+        Dtype::Bool | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => 1,
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => 2,
+        Dtype::F16 | Dtype::F32 | Dtype::F64 => 3,
+        Dtype::C64 | Dtype::C128 => 6,
     }
 }
 

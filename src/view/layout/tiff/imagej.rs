@@ -3,7 +3,7 @@
 use super::directory::{Directory, FieldType, space, tag};
 use crate::index::{Channel, Dtype, Scale};
 use crate::view::layout::Contents;
-use crate::view::layout::calibration::{self, channel_name, label, number, time_symbol};
+use crate::view::layout::calibration::{self, TimeUnit, channel_name, label, number};
 
 const MAX_CHANNELS: u64 = 1024;
 /// Each plane has its own label, and a program that opens the file reads them all.
@@ -27,7 +27,7 @@ fn unit(scale: &Option<Scale>) -> Option<String> {
 fn channels(contents: &Contents) -> Vec<Channel> {
     match contents.channels() {
         Some(channels) if contents.channel_count() <= MAX_CHANNELS => channels.iter().collect(),
-        _ => Vec::new(),
+        Some(_) | None => Vec::new(),
     }
 }
 
@@ -62,20 +62,19 @@ pub(super) fn description(contents: &Contents) -> String {
     let channels = channels(contents);
     if channel_count > 1 {
         let has_colours = channels.iter().any(|channel| channel.color.is_some());
-        lines.push(format!(
-            "mode={}",
-            if has_colours {
-                "composite"
-            } else {
-                "grayscale"
-            }
-        ));
+        let mode = if has_colours {
+            "composite"
+        } else {
+            "grayscale"
+        };
+        lines.push(format!("mode={mode}"));
     }
     add_space(&mut lines, contents);
     if let Some(time) = calibration::time(contents) {
-        let unit = match time_symbol(time) {
-            Some("s") => "sec",
-            symbol => symbol.or(time.unit.as_deref()).unwrap_or("frame"),
+        let unit = match TimeUnit::of(time) {
+            Some(TimeUnit::Second) => "sec",
+            Some(unit) => unit.symbol(),
+            None => time.unit.as_deref().unwrap_or("frame"),
         };
         lines.push(format!("finterval={}", number(time.step.abs())));
         lines.push(format!("tunit={}", escaped(unit)));

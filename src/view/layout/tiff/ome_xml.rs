@@ -8,7 +8,7 @@ use super::directory::space;
 use crate::index::{Channel, Dtype, Unit};
 use crate::view::layout::Contents;
 use crate::view::layout::calibration::{
-    self, MAX_CHANNEL_NAME_CHARS, channel_name, number, time_symbol,
+    self, MAX_CHANNEL_NAME_CHARS, TimeUnit, channel_name, number,
 };
 
 /// Beyond this, channels are counted and not described.
@@ -85,9 +85,9 @@ fn sizes_and_position(contents: &Contents) -> (String, String) {
         position += &measure(&format!("Position{axis}"), scale.centre, unit);
     }
     if let Some(time) = calibration::time(contents)
-        && let Some(unit) = time_symbol(time)
+        && let Some(unit) = TimeUnit::of(time)
     {
-        sizes += &measure("TimeIncrement", time.step.abs(), unit);
+        sizes += &measure("TimeIncrement", time.step.abs(), unit.symbol());
     }
     (sizes, position)
 }
