@@ -1,17 +1,16 @@
 """Debian's ImageJ, under Xvfb, opens and saves through a mount."""
 
 import json
-import os
 import shlex
 
 import numpy as np
 import pytest
 import tifffile
 from support.harness import BINARY, Mount, is_mounted, random_volume, read_volume, run, slicefs
-from support.layouts import calibrated, sparse_past_4_gib
+from support.layouts import CHANNELS, calibrated, pyramid, sparse_past_4_gib
+from support.programs import imagej_macro
 from support.views import assert_same
 
-JAR = os.environ.get("IMAGEJ_JAR", "/usr/share/java/ij.jar")
 SHAPE = (4, 20, 30)
 
 # Prints what ImageJ makes of the open image, with the calibrated values of `rows` rows of each plane from `first` on.
@@ -39,6 +38,14 @@ function report(label, first, rows) {
     print(substring(line, 0, lengthOf(line) - 1) + "]}");
     close();
 }
+function channel(label, number) {
+    if (is("hyperstack")) Stack.setChannel(number);
+    getMinAndMax(low, high);
+    getLut(reds, greens, blues);
+    line = "{\"label\": \"" + label + "\", \"name\": \"" + replace(getInfo("slice.label"), "\"", "'");
+    line += "\", \"range\": [" + low + "," + high + "]";
+    print(line + ", \"color\": [" + reds[255] + "," + greens[255] + "," + blues[255] + "]}");
+}
 function whole(label) { report(label, 1, getHeight); }
 """
 
@@ -48,12 +55,8 @@ def imagej(tmp_path):
     """Runs a macro, and returns its reports by label."""
 
     def run_macro(macro):
-        (tmp_path / "macro.ijm").write_text(f'{REPORT}{macro}\nprint("finished");')
-        java = ["java", f"-Duser.home={tmp_path}", "-Dfile.encoding=UTF-8", "-XX:TieredStopAtLevel=1", "-jar", JAR]
-        # An error in a macro opens a dialog, which nobody closes.
-        done = run("xvfb-run", "-a", "timeout", "40", *java, "-batch", tmp_path / "macro.ijm", status=None)
-        assert "finished" in done.stdout, done.stdout[-2000:] + done.stderr
-        reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        printed = imagej_macro(REPORT + macro, tmp_path)
+        reports = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
         return {report["label"]: report for report in reports}
 
     return run_macro
@@ -76,6 +79,8 @@ def test_opens_volumes_and_folders_with_their_calibration(tmp_path, mount, image
     calibrated(tmp_path / "stores/series", series, "tczyx")
     last = random_volume((1000, 1030), "uint16")
     sparse_past_4_gib(tmp_path / "stores/large", last)
+    for dtype in ["uint16", "int16"]:
+        pyramid(tmp_path / f"stores/stained-{dtype}", [random_volume((3, *SHAPE), dtype)], "czyx", channels=CHANNELS)
     root = mount(tmp_path / "stores").path
     routes = {
         "volume": 'open("{}/volume.tif")',
@@ -100,6 +105,9 @@ def test_opens_volumes_and_folders_with_their_calibration(tmp_path, mount, image
         open("{root}/series/0/volume.tif"); whole("series");
         open("{root}/series/0/t_1+rgb/volume.tif"); whole("colour");
         run("TIFF Virtual Stack...", "open={root}/large/0/volume.imagej.tif"); report("large", 2100, 2);
+        open("{root}/stained-uint16/0/volume.tif"); for (c = 0; c < 3; c++) channel("channel " + c, c + 1); close();
+        open("{root}/stained-int16/0/volume.tif"); channel("signed", 2); close();
+        open("{root}/stained-int16/0/c_1/volume.tif"); channel("alone", 1); close();
         """
     )
     for dtype, expected in voxels.items():
@@ -121,6 +129,15 @@ def test_opens_volumes_and_folders_with_their_calibration(tmp_path, mount, image
     assert np.array_equal(pixels(reports["colour"]), np.tensordot([65536, 256, 1], series[1], 1))
     assert (reports["large"]["shape"], reports["large"]["step"]) == ([1, 2100, 1, 1000, 1030], [0.25, 0.5, 2])
     assert reports["large"]["pixels"] == last[-2:].ravel().tolist()
+    for number, (name, color, ends) in enumerate(CHANNELS):
+        report = reports[f"channel {number}"]
+        assert report["name"] == name.replace('"', "'")
+        assert (bytes(report["color"]), tuple(report["range"])) == (bytes.fromhex(color), ends)
+    for label in ["signed", "alone"]:
+        assert (reports[label]["name"], tuple(reports[label]["range"])) == (
+            reports["channel 1"]["name"],
+            CHANNELS[1][2],
+        )
 
 
 @pytest.mark.parametrize("flags", [[], ["--buffered"]], ids=["direct", "buffered"])
