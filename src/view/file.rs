@@ -14,6 +14,7 @@ use super::statistics::{self, Statistics};
 use super::values::{Inexactness, ReadStored, Values};
 use super::{Dataset, Voxels};
 use crate::error::{IoContext, Result, fail};
+use crate::image::FileKind;
 use crate::index::{
     self, Lattice, Placement, Position, Region, Selection, Span, flat_range_to_regions,
 };
@@ -91,6 +92,13 @@ impl VoxelFile {
     /// Whether the file is nothing but voxels, so that a save has to have exactly its length.
     pub(crate) fn is_raw(&self) -> bool {
         self.container.is_raw()
+    }
+
+    /// Whether programs take this file's header for that of another, or the other way round. Given
+    /// `volume.nii.gz`, ITK looks for the voxels in `volume.nii`. So once a save of either is whole,
+    /// both have to show the computed header, or the voxels would be sought in the wrong place.
+    pub(crate) fn shares_header(&self) -> bool {
+        self.container.saved_kind() == Some(FileKind::Nifti)
     }
 
     /// Whether the file can change although the dataset does not.

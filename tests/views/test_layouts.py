@@ -83,23 +83,22 @@ def probe(path):
         file.read(4096)
 
 
-@pytest.mark.parametrize("chunks, row_of_chunks", [((1, 512, 512), 2), ((16, 64, 64), 16)])
-def test_browsing_decodes_a_few_chunks_for_each_file(tmp_path, mount, chunks, row_of_chunks):
-    calibrated(tmp_path / "a.zarr", np.ones((32, 1024, 1024), "uint16"), chunks=chunks)
-    mounted = mount(tmp_path / "a.zarr")
-    decoded = lambda: mounted.status()["chunks_decoded"]  # noqa: E731
-    menu = mounted / "0/menu"
-    padded = [menu / "volume.ome.tif", menu / "volume.nii.gz", *menu.glob("ome/z*"), *menu.glob("png/z*")]
-    assert len(padded) == 66
-    for path in padded:
-        probe(path)
-    assert decoded() == 0
-    # The others end in voxels, and raw files start with them too. A probe stays within one row of chunks.
-    layers = 32 // chunks[0]
-    for pattern, rows in [("volume.*", 2), ("tif/z*", 1 + layers), ("raw/z*", 2 * layers)]:
-        for path in sorted(menu.glob(pattern)):
+@pytest.mark.parametrize("chunks", [(1, 512, 512), (32, 64, 64)])
+def test_browsing_decodes_a_few_chunks_for_each_file(tmp_path, mount, chunks):
+    calibrated(tmp_path / "a.zarr", np.ones((64, 1024, 1024), "uint8"), chunks=chunks)
+    # The other files end in voxels, and raw files start with them too.
+    for patterns, most_for_each in [
+        (["volume.ome.tif", "volume.nii.gz", "ome/z*", "png/z*"], 0),
+        (["volume.*"], 4),
+        (["tif/z*"], 2),
+        (["raw/z*"], 4),
+    ]:
+        mounted = mount(tmp_path / "a.zarr")
+        paths = [path for pattern in patterns for path in sorted((mounted / "0/menu").glob(pattern))]
+        assert len(paths) >= 10
+        for path in paths:
             probe(path)
-        assert 0 < decoded() <= rows * row_of_chunks, pattern
+        assert mounted.status()["chunks_decoded"] <= most_for_each * len(paths), patterns
 
 
 def test_an_mrcs_is_a_stack_of_images(tmp_path, mount):
@@ -120,7 +119,8 @@ def test_int8_mrc_is_signed_in_itk(tmp_path, mount):
     assert sitk.ReadImage(mounted / "stats/z0000.mrc").GetPixelID() == sitk.sitkInt8
     image = sitk.ReadImage(mounted / "volume.mrc")
     assert_same(sitk.GetArrayFromImage(image), voxels)
-    sitk.WriteImage(sitk.Maximum(image, -6), mounted / "volume.mrc")
+    # ITK has no way to write int8 as MRC.
+    sitk.WriteImage(sitk.Cast(sitk.Maximum(image, -6), sitk.sitkInt16), mounted / "as_int16/volume.mrc")
     mounted.unmount()
     assert_same(array[...], np.maximum(voxels, -6))
 

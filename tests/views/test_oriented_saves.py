@@ -11,7 +11,7 @@ import pytest
 import SimpleITK as sitk
 from support.harness import random_volume, read_volume, run, wait_until
 from support.layouts import calibrated
-from support.views import assert_same
+from support.views import assert_same, store
 
 NAMES = ["volume.nrrd", "volume.mha", "volume.nii", "volume.nii.gz"]
 # Equal lengths, so that the shape gives no permutation away.
@@ -41,9 +41,24 @@ def test_itk_saves_views_channels_and_colour(tmp_path, mount, compress):
         ".": np.moveaxis(voxels, 1, -1),
     }
     for seed, (name, view) in enumerate(((name, view) for name in NAMES for view in views), 1):
+        if view == "t_1+rgb" and ".nii" in name:
+            # SimpleITK has no colour type, and saves vectors, whose parts NIfTI keeps in separate volumes.
+            continue
         views[view][...] = random_volume(views[view].shape, "uint8", seed)
         itk_saves(mounted / "0" / view / name, views[view], compress)
         assert_same(read_volume(mounted / "0"), voxels, (name, view))
+    mounted.unmount()
+    assert_same(array[...], voxels)
+
+
+@pytest.mark.parametrize("shape, axes", [((3, 2, 4, 5), "zcyx"), ((2, 9, 1000, 1000), "czyx")])
+def test_channels_that_itk_has_interleaved_are_put_back(tmp_path, mount, shape, axes):
+    voxels = random_volume(shape, "uint8") // 128
+    array = store(tmp_path / "a.zarr", np.zeros_like(voxels), shape, axes)
+    mounted = mount(tmp_path / "a.zarr", "--rw")
+    header = {"kinds": ["vector", "domain", "domain", "domain"]}
+    interleaved = np.moveaxis(voxels, axes.index("c"), -1)
+    nrrd.write(str(mounted / "volume.nrrd"), interleaved, header, index_order="C", compression_level=1)
     mounted.unmount()
     assert_same(array[...], voxels)
 

@@ -14,13 +14,14 @@
 //!
 //! Locks: that of [`IdTables`], and then a table's. A table's is held while its object is stored.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+mod csv;
+
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use rangemap::RangeInclusiveSet;
 
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::Array;
@@ -30,8 +31,6 @@ use crate::storage::{Part, Storage, Version, join};
 use crate::view::{IdTable, too_many_ids};
 
 const FOLDER: &str = ".slicefs/ids/v1";
-const TABLE_HEADING: &str = "number,id";
-const ISSUED_HEADING: &str = "first,last";
 /// All the tables of a mount together hold about this many pairs in memory, at 32 bytes each.
 const MOST_PAIRS: usize = 1 << 19;
 /// An empty table takes as much memory as this many pairs.
@@ -120,39 +119,22 @@ impl State {
 }
 
 impl Table {
-    /// The rows of a file of two columns, and the version that they are from.
-    fn read_rows(&self, key: &str, heading: &str) -> Result<(Vec<(i128, i128)>, Option<Version>)> {
+    /// What `parse` makes of an object, and the object's version. An absent one is empty.
+    fn read<T: Default>(
+        &self,
+        key: &str,
+        parse: fn(&[u8]) -> Option<T>,
+    ) -> Result<(T, Option<Version>)> {
         let at_most = MAX_METADATA_BYTES;
         let Some(fetched) = self.storage.get(key, Part::Whole { at_most })? else {
-            return Ok((Vec::new(), None));
+            return Ok((T::default(), None));
         };
-        let text = str::from_utf8(&fetched.bytes).map_err(|_| self.damaged(key))?;
-        // A spreadsheet that has saved the file puts a byte order mark in front.
-        let mut lines = text.trim_start_matches('\u{feff}').lines();
-        if lines.next() != Some(heading) {
-            return Err(self.damaged(key));
-        }
-        let row = |line: &str| {
-            let (left, right) = line.split_once(',')?;
-            Some((left.parse().ok()?, right.parse().ok()?))
-        };
-        let rows: Option<Vec<_>> = lines.filter(|line| !line.is_empty()).map(row).collect();
-        let rows = rows.ok_or_else(|| self.damaged(key))?;
-        Ok((rows, Some(fetched.stat.version)))
+        let parsed = parse(&fetched.bytes).ok_or_else(|| self.damaged(key))?;
+        Ok((parsed, Some(fetched.stat.version)))
     }
 
     /// `None` if someone else has changed the object since `version`.
-    fn write_rows(
-        &self,
-        key: &str,
-        heading: &str,
-        rows: impl Iterator<Item = (i128, i128)>,
-        version: Option<&Version>,
-    ) -> Result<Option<Version>> {
-        let mut text = format!("{heading}\n");
-        for (left, right) in rows {
-            text += &format!("{left},{right}\n");
-        }
+    fn write(&self, key: &str, text: &str, version: Option<&Version>) -> Result<Option<Version>> {
         match self.storage.put_if(key, version, text.as_bytes()) {
             Err(error) if error.kind() == Kind::Conflict => Ok(None),
             stored => stored.map(Some),
@@ -172,24 +154,11 @@ impl Table {
         if state.is_loaded && !self.is_writable {
             return Ok(());
         }
-        let (rows, version) = match self.read_rows(&self.key, TABLE_HEADING) {
+        let (pairs, version) = match self.read(&self.key, csv::parse_pairs) {
             // A public bucket may answer so for an object that does not exist.
             Err(error) if error.kind() == Kind::Denied && !self.is_writable => (Vec::new(), None),
             read => read?,
         };
-        let mut pairs = Vec::new();
-        for (number, id) in rows {
-            if id == 0 || !(1..=u16::MAX.into()).contains(&number) {
-                return Err(self.damaged(&self.key));
-            }
-            pairs.push((id, number as u16));
-        }
-        pairs.sort_unstable();
-        let has_id_twice = pairs.windows(2).any(|two| two[0].0 == two[1].0);
-        let numbers: HashSet<u16> = pairs.iter().map(|pair| pair.1).collect();
-        if has_id_twice || numbers.len() < pairs.len() {
-            return Err(self.damaged(&self.key));
-        }
         let is_kept = |known| pairs.binary_search(known).is_ok();
         if !state.pairs.iter().all(is_kept) {
             fail!(
@@ -217,9 +186,7 @@ impl Table {
             }
             pairs.extend(&state.pairs);
             if self.is_writable {
-                pairs.sort_unstable_by_key(|pair| pair.1);
-                let rows = pairs.iter().map(|&(id, number)| (number.into(), id));
-                match self.write_rows(&self.key, TABLE_HEADING, rows, state.version.as_ref())? {
+                match self.write(&self.key, &csv::pairs_text(&pairs), state.version.as_ref())? {
                     Some(version) => state.version = Some(version),
                     None => continue,
                 }
@@ -245,15 +212,7 @@ impl Table {
         allowed: &RangeInclusive<i128>,
     ) -> Result<Vec<i128>> {
         for _ in 0..MOST_ATTEMPTS {
-            let (rows, version) = self.read_rows(&self.issued_key, ISSUED_HEADING)?;
-            let is_sound = |(first, last): &(i128, i128)| {
-                first <= last && u64::try_from(*last).is_ok() && *first > 0
-            };
-            if !rows.iter().all(is_sound) {
-                return Err(self.damaged(&self.issued_key));
-            }
-            let mut issued: RangeInclusiveSet<i128> =
-                rows.iter().map(|row| row.0..=row.1).collect();
+            let (mut issued, version) = self.read(&self.issued_key, csv::parse_issued)?;
             let free = issued.gaps(allowed).flatten();
             let ids: Vec<i128> = free
                 .filter(|&id| state.number_of(id).is_none())
@@ -267,9 +226,11 @@ impl Table {
                 );
             }
             issued.extend(ids.iter().map(|&id| id..=id));
-            let rows = issued.iter().map(|range| (*range.start(), *range.end()));
-            let stored =
-                self.write_rows(&self.issued_key, ISSUED_HEADING, rows, version.as_ref())?;
+            let stored = self.write(
+                &self.issued_key,
+                &csv::issued_text(&issued),
+                version.as_ref(),
+            )?;
             if stored.is_some() {
                 return Ok(ids);
             }

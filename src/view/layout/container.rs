@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::save::{SaveRules, Unfinished};
 use super::{Body, Contents, Image, Layout, Roles, Samples};
 use crate::error::{Result, error, fail};
+use crate::image::FileKind;
 use crate::index::{Dtype, element_count};
 use crate::limits::MAX_FILE_BYTES;
 
@@ -84,6 +85,13 @@ impl Container {
 
     pub(in crate::view) fn is_raw(&self) -> bool {
         matches!(self.layout.saves, SaveRules::Raw)
+    }
+
+    pub(in crate::view) fn saved_kind(&self) -> Option<FileKind> {
+        match self.layout.saves {
+            SaveRules::Raw => None,
+            SaveRules::Parsed(rules) => Some(rules.kind),
+        }
     }
 
     pub(in crate::view) fn is_rgb(&self) -> bool {

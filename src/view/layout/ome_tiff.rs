@@ -38,8 +38,9 @@ pub(super) static OME_TIFF: Layout = Layout {
 
 /// The side of a tile, unless the plane is smaller. Most chunks are a multiple or a part of this.
 const TILE_SIDE: u64 = 256;
-/// TIFF demands that a tile's sides be multiples of this.
-const TILE_SIDE_UNIT: u64 = 16;
+/// A tile's sides are multiples of this. TIFF demands 16, but OpenSlide with libtiff 4.5 fails
+/// unless a tile's bytes are a multiple of 1024.
+const TILE_SIDE_UNIT: u64 = 32;
 /// Room for a directory, apart from its list of SubIFDs.
 const DIRECTORY_BYTES: u64 = 416;
 const REDUCED_RESOLUTION: u64 = 1;

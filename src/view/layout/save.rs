@@ -16,6 +16,9 @@ use crate::image::{self, Decoder, FileKind};
 use crate::index::{Dtype, element_count};
 use compare::Comparison;
 
+/// Of a classic TIFF, and of a BigTIFF.
+const TIFF_HEADER_BYTES: [u64; 2] = [8, 16];
+
 /// What a layout takes as a save.
 #[derive(Clone, Copy)]
 pub(super) enum SaveRules {
@@ -51,7 +54,7 @@ pub(super) enum Pages {
 pub(crate) enum Unfinished {
     /// A correct header alone, which some programs close and reopen before they add voxels.
     BareHeader,
-    /// A valid TIFF with the right planes, to which some programs add one page at each open.
+    /// A TIFF or MRC with the right planes, to which some programs add one at each open.
     TooFewPages,
     /// It cannot be read to its end so far.
     CutShort,
@@ -128,6 +131,10 @@ impl Parsed {
         saved: &mut R,
         len: u64,
     ) -> Option<Unfinished> {
+        // Bio-Formats closes a new TIFF before it has a page.
+        if self.kind == FileKind::Tiff && TIFF_HEADER_BYTES.contains(&len) {
+            return Some(Unfinished::BareHeader);
+        }
         let decoder = match Decoder::open_unfinished(self.kind, &mut *saved) {
             Ok(decoder) => decoder,
             Err(error) if error.kind() == Kind::Unsupported => return None,
@@ -137,9 +144,7 @@ impl Parsed {
         comparison.check_one_plane().ok()?;
         if element_count(&decoder.header().shape) < element_count(&contents.image.shape) {
             return match self.pages {
-                Pages::Hyperstack => Some(Unfinished::TooFewPages),
-                // Some programs count an MRC's sections only when they have written them.
-                Pages::Sections => Some(Unfinished::CutShort),
+                Pages::Hyperstack | Pages::Sections => Some(Unfinished::TooFewPages),
                 Pages::Shaped | Pages::ShapedWithChannelsAnywhere => None,
             };
         }

@@ -6,6 +6,9 @@ use crate::error::{IoContext, Result};
 use crate::image::{Decoder, allocate};
 use crate::view::layout::Contents;
 
+/// In bytes. See [`separate`].
+const LONGEST_KEPT_RUN: u64 = 16 << 20;
+
 #[derive(Clone, Copy)]
 pub(super) struct Recoding {
     pub(super) sample: SampleChange,
@@ -93,28 +96,37 @@ fn interleave<R: Read + Seek>(
     Ok(())
 }
 
-/// Reads each saved plane once for each channel, so that only one is in memory at a time.
+/// The planes that differ only along axes faster than the channels are a *run*. Each run is gone
+/// through once for each channel.
 fn separate<R: Read + Seek>(
     contents: &Contents,
     decoder: &mut Decoder<R>,
     write: &mut dyn FnMut(&mut [u8]) -> Result<()>,
 ) -> Result<()> {
     let (size, channels) = (decoder.header().dtype.size(), contents.channel_count());
-    let shape = contents.file_shape();
+    let (shape, plane_bytes) = (contents.file_shape(), decoder.plane_bytes());
     let after_channels = &shape[contents.roles.channel.unwrap_or(0) + 1..shape.len() - 2];
-    // How many planes of one channel follow each other.
     let run: u64 = after_channels.iter().product();
-    let mut pixels = allocate(decoder.plane_bytes())?;
-    let mut plane = allocate(decoder.plane_bytes() / channels)?;
-    for number in 0..decoder.plane_count() * channels {
-        let (outer, channel) = (number / run / channels, number / run % channels);
-        decoder.read_plane(outer * run + number % run, &mut pixels)?;
-        let values = pixels.chunks(size).skip(channel as usize);
-        let values = values.step_by(channels as usize);
-        for (place, value) in plane.chunks_mut(size).zip(values) {
-            place.copy_from_slice(value);
+    // Going back in a compressed file means starting it again, so a short run stays in memory.
+    let is_kept = run == 1 || run * plane_bytes <= LONGEST_KEPT_RUN;
+    let kept_planes = if is_kept { run } else { 1 };
+    let mut kept = allocate(kept_planes * plane_bytes)?;
+    let mut plane = allocate(plane_bytes / channels)?;
+    for first in (0..decoder.plane_count()).step_by(run as usize) {
+        for channel in 0..channels as usize {
+            for number in 0..run {
+                let start = number % kept_planes * plane_bytes;
+                let pixels = &mut kept[start as usize..][..plane_bytes as usize];
+                if channel == 0 || !is_kept {
+                    decoder.read_plane(first + number, pixels)?;
+                }
+                let values = pixels.chunks(size).skip(channel).step_by(channels as usize);
+                for (place, value) in plane.chunks_mut(size).zip(values) {
+                    place.copy_from_slice(value);
+                }
+                write(&mut plane)?;
+            }
         }
-        write(&mut plane)?;
     }
     Ok(())
 }
