@@ -95,7 +95,6 @@ pub(crate) struct Entry {
 /// Where a new object is written. Seeking past the end and writing leaves a hole of zeros.
 pub(crate) trait ObjectWriter: Write + Seek {}
 impl<T: Write + Seek> ObjectWriter for T {}
-pub(crate) use ObjectWriter as Sink;
 
 /// A conditional replacement of one object.
 pub(crate) struct Replacement<'a> {
@@ -144,6 +143,12 @@ pub(crate) trait Storage: Send + Sync {
     /// `Denied` if the [`Policy`] confines this process to a source that does not hold the file.
     fn follow_link(&self, from: &str, target: &str) -> Result<String> {
         linked_key(from, target, false).map_err(|error| error.within(self.address(from)))
+    }
+
+    /// For a key that a store's metadata names, beyond the store's own folder. `Denied` if the
+    /// [`Policy`] confines this process to a source that does not hold it.
+    fn check_linked(&self, _key: &str) -> Result<()> {
+        Ok(())
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>>;

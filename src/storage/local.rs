@@ -153,10 +153,15 @@ impl Storage for LocalStorage {
     fn follow_link(&self, from: &str, target: &str) -> Result<String> {
         let key =
             linked_key(from, target, true).map_err(|error| error.within(self.address(from)))?;
-        if let Some(boundary) = &self.boundary {
-            boundary.check_target(&self.unchecked_path(&key))?;
-        }
+        self.check_linked(&key)?;
         Ok(key)
+    }
+
+    fn check_linked(&self, key: &str) -> Result<()> {
+        match &self.boundary {
+            Some(boundary) => boundary.check_target(&self.unchecked_path(key)),
+            None => Ok(()),
+        }
     }
 
     fn get(&self, key: &str, part: Part) -> Result<Option<Fetched>> {

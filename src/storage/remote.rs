@@ -201,11 +201,16 @@ impl Storage for RemoteStorage {
     fn follow_link(&self, from: &str, target: &str) -> Result<String> {
         let key = linked_key(from, target, false);
         let key = key.map_err(|error| error.within(self.address(from)))?;
+        if key != from {
+            self.check_linked(&key)?;
+        }
+        Ok(key)
+    }
+
+    fn check_linked(&self, key: &str) -> Result<()> {
         match &self.shared.boundary {
-            Some(boundary) if key != from && !is_within(&key, boundary) => {
-                Err(outside_source(self.address(&key)))
-            }
-            _ => Ok(key),
+            Some(boundary) if !is_within(key, boundary) => Err(outside_source(self.address(key))),
+            _ => Ok(()),
         }
     }
 

@@ -1,5 +1,6 @@
 """Local stores: locks on shared file systems, other writers' lock files, permissions and links."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -96,12 +97,27 @@ def test_links_out_of_the_source_are_not_followed_for_other_users(mount, tmp_pat
     (source / "far").symlink_to(private)
     (write_store(source / "leaky") / "0.0.0").unlink()
     (source / "leaky/0.0.0").symlink_to(private / "0.0.0")
-    for name in ["near", "far", "leaky"]:
+    (source / "keyed").mkdir()
+    scale = {"key": "../../scale", "size": [8, 8, 8], "chunk_sizes": [[8, 8, 8]], "resolution": [1, 1, 1]}
+    info = {"type": "image", "data_type": "uint8", "num_channels": 1, "scales": [scale | {"encoding": "raw"}]}
+    (source / "keyed/info").write_text(json.dumps(info))
+    (tmp_path / "scale").mkdir()
+    OLD.tofile(tmp_path / "scale/0-8_0-8_0-8")
+    (source / "layers").mkdir()
+    box = {"topLeft": [0, 0, 0], "width": 8, "height": 8, "depth": 8}
+    layer = {"name": "color", "category": "color", "elementClass": "uint8", "dataFormat": "zarr", "boundingBox": box}
+    layer["mags"] = [{"mag": [1, 1, 1], "path": str(private), "axisOrder": {"z": 0, "y": 1, "x": 2}}]
+    properties = {"id": {"name": "layers", "team": ""}, "scale": [1, 1, 1], "dataLayers": [layer]}
+    (source / "layers/datasource-properties.json").write_text(json.dumps(properties))
+    datasets = json.loads(slicefs("info", source, "--json").stdout)["datasets"]
+    outside = [dataset["path"] for dataset in datasets if dataset["path"] not in ["own", "near"]]
+    assert len(outside) == 4
+    for name in outside:
         assert slicefs("cat", source, f"{name}/volume.raw", text=False).stdout == OLD.tobytes()
 
     mounted = mount(source, "--allow-other")
     assert_array_equal(read_volume(mounted / "near"), OLD)
-    for name in ["far", "leaky"]:
+    for name in outside:
         with pytest.raises(OSError):
             (mounted / name / "volume.raw").read_bytes()
     assert "leads outside the source" in str(mounted.status()["errors"])

@@ -1,9 +1,8 @@
-"""Serves the S3 of MiniStack on the listening socket whose descriptor is the argument, until standard input closes."""
+"""Serves the S3 of MiniStack on the listening socket whose descriptor is the argument, until standard input is readable."""
 
 import asyncio
 import os
 import sys
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -31,16 +30,16 @@ async def guarded(
         await app(scope, receive, send)
 
 
-def exit_with_parent() -> None:
-    sys.stdin.read()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+async def main() -> None:
+    # In the event loop, so that it never ends between storing an object and storing its size.
+    asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 0)
     config = Config()
     config.bind = [f"fd://{sys.argv[1]}"]
     config.backlog = 1024
     config.keep_alive_timeout = 3600
     config.keep_alive_max_requests = 1 << 30
-    asyncio.run(serve(guarded, config))  # type: ignore[arg-type]
+    await serve(guarded, config)  # type: ignore[arg-type]
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

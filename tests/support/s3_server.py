@@ -117,8 +117,10 @@ class S3Server:
         self.launch([MINIO, "server", "--quiet", "--address", address, str(self.directory / "data")], environment)
 
     def kill(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+        """Ends it at once, with no answer to the requests that are under way."""
+        if self.use_minio:
+            self.process.kill()
+        self.process.communicate(b"end")
 
     def send(self, method: str, path: str, body: bytes = b"", header: str = "Accept: */*") -> bool:
         """Whether a request that curl signs succeeds."""
