@@ -18,6 +18,7 @@ from support.machine import USER, private_machine
 
 VOLUME = random_volume((6, 10, 12), "uint16")
 EXAMPLES = PROJECT / "contrib/system"
+QUICK_PACKING = {"DPKG_DEB_COMPRESSOR_LEVEL": "1", "GZIP": "-1"}
 
 
 @pytest.fixture
@@ -193,7 +194,7 @@ def check_installed(machine):
 
 
 def test_the_debian_package(bare):
-    run(PROJECT / "contrib/deb/build", BINARY, bare.folder)
+    run(PROJECT / "contrib/deb/build", BINARY, bare.folder, env=os.environ | QUICK_PACKING)
     # Container images tell dpkg to leave manuals out.
     bare.root("dpkg --install --no-triggers --force-unsafe-io --path-include='*' slicefs_*.deb")
     assert {"fuse3", "libc6"} <= set(
@@ -269,11 +270,11 @@ def test_the_wheel_and_the_files_of_a_release(cargo_that_has_built, tmp_path):
     (wheel,) = (tmp_path / "built").iterdir()
     assert any(name.endswith("share/man/man1/slicefs-mount.1") for name in zipfile.ZipFile(wheel).namelist())
     dist = tmp_path / "dist"
-    run(PROJECT / "contrib/release/build", "--wheel", wheel, dist, env=environment, timeout=280)
+    run(PROJECT / "contrib/release/build", "--wheel", wheel, dist, env=environment | QUICK_PACKING, timeout=280)
     checked = run("sha256sum", "--check", "SHA256SUMS", cwd=dist).stdout
     assert sorted(re.findall(r"\.(\w+): OK", checked)) == ["deb", "gz", "txt", "whl"]
     licences = (dist / "THIRD-PARTY-LICENSES.txt").read_text()
-    assert all(text in licences for text in ["fuser v", "SNAPPY", "standard library", "Permission is hereby granted"])
+    assert all(text in licences for text in ["fuser v", "snappy/COPYING", "Francesc Alted", "Rust Standard Library"])
     assert "proptest" not in licences
 
     fresh, unpacked = tmp_path / "fresh", tmp_path / "unpacked"

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
+# By crate, the licences of bundled libraries that the crate itself leaves out.
+SUPPLEMENTS = Path(__file__).with_name("licences")
 LICENCE_NAME = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
 SOURCE_ENDINGS = {".rs", ".c", ".h", ".py", ".sh", ".toml", ".json", ".yml"}
 
@@ -51,7 +53,7 @@ def crates() -> Iterator[Component]:
         name = f"{package['name']} v{package['version']}"
         if name not in linked or package["name"] == "slicefs":
             continue
-        texts = licence_texts(Path(package["manifest_path"]).parent)
+        texts = licence_texts(Path(package["manifest_path"]).parent) | licence_texts(SUPPLEMENTS / package["name"])
         if not package["license"] and not texts:
             raise SystemExit(f"{name} states no licence, so it cannot be passed on")
         terms = package["license"] or "see its text"
@@ -82,7 +84,8 @@ def zig_runtime() -> Iterator[Component]:
 
 def main() -> None:
     print("The slicefs program contains the work of others, under the terms below.")
-    print("These are their licences. None of them is a licence for slicefs itself.\n")
+    print("These are their licences. None of them is a licence for slicefs itself.")
+    print("Every licence file of a library is here, even one for tools of its own that slicefs does not contain.\n")
     users = defaultdict(list)
     for component in [*crates(), standard_library(), *zig_runtime()]:
         print(f"{component.name}: {component.terms}")
