@@ -33,7 +33,6 @@ pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
 pub(crate) use policy::Policy;
-pub(crate) use remote::transport::briefly;
 use settings::Settings;
 pub(crate) use zip::ZipStorage;
 

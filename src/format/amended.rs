@@ -48,6 +48,14 @@ impl Array for Amended {
         &self.place
     }
 
+    fn linked_files(&self) -> Result<Vec<String>> {
+        let mut keys = self.inner.linked_files()?;
+        if self.inner.directory() != self.place.directory() {
+            keys.push(self.inner.directory().to_owned());
+        }
+        Ok(keys)
+    }
+
     fn object_of(&self, chunk: &[u64]) -> Position {
         self.inner.object_of(chunk)
     }

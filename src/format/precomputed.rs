@@ -298,6 +298,9 @@ impl Precomputed {
             };
         }
         let is_inside = is_within(&chunk_directory, volume);
+        if !is_inside {
+            place.storage().check_linked(&chunk_directory)?;
+        }
         description.read_only_reason = read_only_reason(scale, &encoding, &path, is_inside);
         Ok(Self {
             place,
@@ -369,6 +372,13 @@ impl Array for Precomputed {
 
     fn place(&self) -> &Place {
         &self.place
+    }
+
+    fn linked_files(&self) -> Result<Vec<String>> {
+        if is_within(&self.chunk_directory, self.place.directory()) {
+            return Ok(Vec::new());
+        }
+        Ok(vec![self.chunk_directory.clone()])
     }
 
     fn object_of(&self, chunk: &[u64]) -> Position {

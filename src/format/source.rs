@@ -180,6 +180,14 @@ impl Source {
         self.root.storage.read_only_reason()
     }
 
+    /// Why its folder cannot be written after all, found by trying. See [`Storage::write_refusal`].
+    pub(crate) fn write_refusal(&self) -> Option<String> {
+        match self.read_only_reason() {
+            Some(_) => None,
+            None => self.root.storage.write_refusal(&self.root.key),
+        }
+    }
+
     /// Reads metadata afresh. An array has passed the limits. `Err` is trouble that may pass.
     pub(crate) fn node(&self, path: &str) -> Result<Option<Node>> {
         let Some(site) = self.find(path)? else {
@@ -351,6 +359,7 @@ impl Source {
             checked.map_err(|error| error.within(site.address()))?;
             let is_inside = site.in_zip || is_within(&site.key, &self.root.key);
             if site.outside || !is_inside {
+                site.storage.check_linked(&site.key)?;
                 return Ok(Some(Node::Array(amended::outside(array))));
             }
             return Ok(Some(Node::Array(array)));

@@ -209,6 +209,9 @@ fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>> {
             "the path of mag {name} is not followed; mount that place itself"
         )));
     };
+    if !is_within(stored, dataset) {
+        storage.check_linked(stored)?;
+    }
     let inner = open_array(storage, stored, &bounds)?.ok_or_else(|| {
         let address = storage.address(stored);
         in_layer(error!(Corrupt, "{address} holds no array; restore it"))

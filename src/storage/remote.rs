@@ -16,7 +16,7 @@ mod failure;
 mod listing;
 mod profile;
 mod staging;
-pub(super) mod transport;
+mod transport;
 mod upload;
 
 use std::sync::Arc;

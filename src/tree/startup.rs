@@ -66,6 +66,8 @@ pub(crate) fn start(
             "{address}: you may not write to this folder; unless you may to its datasets, they \
              are read-only"
         ));
+    } else if let Some(reason) = source.write_refusal() {
+        warnings.push(format!("{address}: it is read-only: {reason}"));
     }
     if options.downsample {
         engine.follow_pyramids(refresh_levels);

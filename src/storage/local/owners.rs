@@ -3,6 +3,7 @@
 use std::fs::{File, Metadata, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::sync::Once;
 
 use crate::storage::Access;
 
@@ -47,7 +48,10 @@ impl Access {
             .or_else(|_| fchown(file, None, Some(self.gid)));
         let moded = file.set_permissions(Permissions::from_mode(self.mode));
         if let Err(cause) = owned.and(moded) {
-            log::warn!("a stored file could not be given its group or mode: {cause}");
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                log::warn!("stored files cannot be given their group or mode: {cause}");
+            });
         }
     }
 }

@@ -3,7 +3,6 @@
 //! A request waits on its caller's thread and on a connection of its own. Nothing here is rationed,
 //! so requests that stall never hold up others.
 
-use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
@@ -31,18 +30,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(2);
 /// Ample for a reply that holds an error, a token or an ACL.
 pub(super) const SMALL_REPLY_BYTES: u64 = 1 << 20;
-
-thread_local! {
-    static IS_BRIEF: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs a check that the caller can do without.
-pub(crate) fn briefly<T>(check: impl FnOnce() -> T) -> T {
-    let before = IS_BRIEF.replace(true);
-    let outcome = check();
-    IS_BRIEF.set(before);
-    outcome
-}
 
 /// Its threads only move bytes. Signing, hashing and decoding happen on the caller's.
 static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
@@ -129,7 +116,7 @@ impl Transport {
         &self,
         attempt: impl AsyncFnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        if !IS_BRIEF.get() && !self.deadline.applies() {
+        if !self.deadline.applies() {
             return self.runtime.block_on(self.repeat(attempt));
         }
         if let Some((since, failure)) = &*self.outage.lock()
