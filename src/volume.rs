@@ -45,6 +45,7 @@ use reading::Request;
 pub(crate) use reading::{LentRows, Reading};
 #[cfg(test)]
 pub(crate) use reading::Tuning;
+pub(crate) use records::appending::Appending;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
 pub(crate) use records::out::Records;
 pub(crate) use workers::fan_out;

@@ -1,21 +1,25 @@
 //! One dataset, shared by all the volumes that show it: through links, and before and after growth.
 //!
-//! It has no logic to speak of. It holds the parts together, and each part has its own locks.
+//! It mostly holds the parts together, and each part has its own locks.
 
 use std::sync::{Arc, Weak};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::{Engine, Volume};
 use super::metadata::{Metadata, Origin};
+use super::records::appending;
 use super::records::out::{OutFolders, Records, TrustedSince};
 use super::writing::{Committer, Overlay, Pending, Publisher};
 use crate::budget::Account;
-use crate::error::{Kind, Result};
+use crate::error::{Kind, Result, fail};
 use crate::format::Array;
 use crate::index::Lattice;
 use crate::storage::Deadline;
+
+const APPEND_PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) struct Dataset {
     pub(super) engine: Arc<Engine>,
@@ -103,6 +107,26 @@ impl Dataset {
     /// The dataset as it is now, for writing to it. `Stale` if it has become another.
     pub(super) fn latest_array(&self) -> Result<Arc<dyn Array>> {
         self.metadata.check(None, !self.pending.is_empty())
+    }
+
+    /// Waits until no append is under way, and takes on the shape that it has left.
+    pub(super) fn wait_for_append(&self) -> Result<()> {
+        let (array, began) = (self.metadata.current().array.clone(), Instant::now());
+        let mut is_announced = false;
+        while appending::is_under_way(&*array)? {
+            if !std::mem::replace(&mut is_announced, true) {
+                log::warn!("{}: waiting for `import --append` to end", array.address());
+            }
+            if began.elapsed() > APPEND_PATIENCE {
+                fail!(
+                    Busy,
+                    "{}: `import --append` is filling its last chunks; try again when it has ended",
+                    array.address()
+                );
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        self.latest_array().and(Ok(()))
     }
 
     pub(super) fn overlay(&self, wanted: &Lattice) -> Overlay {

@@ -29,6 +29,7 @@ use crate::error::{IoContext, Result, fail};
 use crate::format::Identity;
 pub(crate) use format::Written;
 use format::{DatasetEntry, Entry, HEADER, Log};
+pub(super) use lease::HeartbeatWatch;
 use lease::Lease;
 pub(crate) use payload::Payload;
 pub(crate) use state_dir::StateDir;
@@ -87,6 +88,7 @@ impl Journal {
     pub(super) fn adopt(
         directory: &Path,
         usage: Arc<AtomicU64>,
+        watch: &mut HeartbeatWatch,
     ) -> Result<Option<(Arc<Self>, Log)>> {
         let path = directory.join("log");
         let mut file = match OpenOptions::new().read(true).write(true).open(&path) {
@@ -99,7 +101,7 @@ impl Journal {
             }
             opened => opened.at(path.display())?,
         };
-        let Some(lease) = Lease::take_over(directory, &file).at(path.display())? else {
+        let Some(lease) = Lease::take_over(directory, &file, watch).at(path.display())? else {
             return Ok(None);
         };
         let path = lease.directory().join("log");
@@ -242,6 +244,13 @@ impl Drop for Journal {
                 self.directory().display()
             );
         }
+    }
+}
+
+impl Drop for LogFile {
+    /// Closing would not do: a program that is being started has copies of all descriptors.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
     }
 }
 

@@ -117,6 +117,19 @@ impl OpenArray {
         objects.into_iter().collect()
     }
 
+    /// Whether appending sections or time points would put more voxels into `object`.
+    pub(super) fn has_room_to_grow(&self, object: &[u64]) -> bool {
+        let Some(grid) = &self.object_grid else {
+            return false;
+        };
+        let (region, axes) = (grid.region(object), &self.description().axes);
+        (0..axes.len()).any(|axis| {
+            !matches!(&*axes[axis].name, "x" | "y" | "c")
+                && region.end[axis] == grid.shape[axis]
+                && region.end[axis] - region.start[axis] < grid.cell[axis]
+        })
+    }
+
     /// All of `lattice` where objects are not boxes.
     pub(super) fn part_in_object(&self, lattice: &Lattice, object: &[u64]) -> Option<Lattice> {
         match &self.object_grid {

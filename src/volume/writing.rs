@@ -10,7 +10,8 @@
 //! 4. *Settle*: once all its objects have it, the commit's payload is deleted.
 //!
 //! [`WriteBack`] is what a mount uses for all this, and `background` publishes unasked. `recovery`
-//! puts the commits of a dead mount back at step 2.
+//! puts the commits of a dead mount back at step 2. The library and `import` need no journal, and
+//! rewrite objects at once (`direct`).
 //!
 //! Lock order: a dataset's `Publisher` or `Committer`; the list of `Active` datasets; a dataset's
 //! `Pending`; a journal's log. None of these is taken under a lock of `Metadata`, `Records` or the
@@ -19,6 +20,7 @@
 mod background;
 mod commit;
 mod compose;
+mod direct;
 mod overlay;
 mod patch;
 mod pending;
@@ -30,10 +32,10 @@ mod writeback;
 
 pub(super) use commit::Committer;
 pub(crate) use commit::{Commit, NewCommit};
+pub(super) use direct::store;
 pub(super) use overlay::Overlay;
 pub(crate) use patch::Patch;
 pub(super) use pending::Pending;
 pub(super) use publish::Publisher;
 pub(crate) use recovery::Held;
-pub(super) use rewrite::store;
 pub(crate) use writeback::WriteBack;

@@ -5,16 +5,13 @@ import fcntl
 import json
 import os
 import shutil
-import subprocess
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 import zarr
-from support.harness import BINARY, PROJECT, random_volume, read_volume, slicefs, wait_until
+from support.harness import PROJECT, random_volume, read_volume, slicefs, wait_until
 from support.ingest import FORMATS, assert_same, files_of, read_levels, small_objects
-from support.safety import fails_with
+from support.safety import fails_with, has_open, waiting_at
 
 VOLUME = random_volume((7, 13, 19), "uint16")
 
@@ -43,32 +40,6 @@ def paint(mount, dest, path, count, value=60000):
     mounted = mount(dest, "--rw")
     (mounted / path).write_bytes(np.full(count, value, "uint16").tobytes())
     mounted.unmount()
-
-
-@contextmanager
-def waiting_at(chunk, *arguments):
-    """Runs slicefs until it waits to replace `chunk`, and lets it end afterwards."""
-    chunk.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{chunk}.__lock", "w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        process = subprocess.Popen([BINARY, *arguments], stdout=subprocess.PIPE, text=True)
-        try:
-            wait_until(lambda: has_open(process.pid, lock.name))
-            yield process
-        except BaseException:
-            process.kill()
-            raise
-    process.wait(120)
-
-
-def has_open(pid, path):
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        try:
-            if str(link.readlink()) == path:
-                return True
-        except FileNotFoundError:
-            pass
-    return False
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -16,8 +16,8 @@ import zarr
 from numpy.testing import assert_array_equal
 from support import stores
 from support.harness import BINARY, random_volume, read_volume, slicefs, wait_until
-from support.ingest import FORMATS, read_levels, write_sections
-from support.safety import Scan, fails_with, name
+from support.ingest import FORMATS, read_levels, small_objects, write_sections
+from support.safety import Scan, fails_with, name, waiting_at
 from support.servers import read_back, upload
 
 
@@ -196,6 +196,25 @@ def test_writes_and_open_files_outlast_an_append(format, tmp_path, dest, mount):
     volume[10] = 9
     (level / name(10)).write_bytes(volume[10].tobytes())
     mounted.unmount()
+    assert_array_equal(read_levels(dest)[0], volume)
+
+
+@pytest.mark.parametrize(
+    "format, level, metadata",
+    [("zarr3", "0", "0/zarr.json"), ("n5", "s0", "s0/attributes.json"), ("precomputed", "1_1_1", "info")],
+)
+def test_a_save_in_the_middle_of_an_append_loses_neither(format, level, metadata, tmp_path, dest, mount):
+    """The last section shares its objects with the new ones, which are stored while the shape is still the old."""
+    volume, log = random_volume((7, 8, 8), "uint8"), tmp_path / "log"
+    slicefs("import", write_sections(tmp_path / "first", volume[:1]), dest, *small_objects(format))
+    mounted = mount(dest, "--rw", "--log-file", log)
+    more = write_sections(tmp_path / "second", volume[1:])
+    with waiting_at(dest / metadata, "import", more, dest, "--append") as appender:
+        volume[0] = 7
+        (mounted / level / name(0)).write_bytes(volume[0].tobytes())
+        syncing = subprocess.Popen([BINARY, "sync", mounted.path])
+        wait_until(lambda: "waiting for `import --append`" in log.read_text(), seconds=90)
+    assert (appender.returncode, syncing.wait(120)) == (0, 0)
     assert_array_equal(read_levels(dest)[0], volume)
 
 

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from support import stores
-from support.harness import random_volume
+from support.harness import BINARY, random_volume, wait_until
 
 BOTH_PATHS = pytest.mark.parametrize("flags", [(), ("--buffered",)], ids=["default", "buffered"])
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a tmpfs or act as another user")
@@ -77,6 +78,32 @@ class Scan:
 
     def check(self):
         assert_array_equal(stores.read(self.path), self.model)
+
+
+@contextmanager
+def waiting_at(file, *arguments):
+    """Runs slicefs until it waits to replace `file`, and lets it end afterwards."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{file}.__lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        process = subprocess.Popen([BINARY, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+        try:
+            wait_until(lambda: has_open(process.pid, lock.name), seconds=90)
+            yield process
+        except BaseException:
+            process.kill()
+            raise
+    process.wait(120)
+
+
+def has_open(pid, path):
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            if str(link.readlink()) == path:
+                return True
+        except FileNotFoundError:
+            pass
+    return False
 
 
 def fill(disk):

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, fail};
-use crate::format::Identity;
+use crate::format::{Array, Identity, Located};
 use crate::index::{Position, Selection};
 use crate::storage::{Receipt, Version};
 
@@ -26,9 +26,15 @@ pub(in crate::volume) enum Base {
     Unknown,
 }
 
-impl From<Option<Version>> for Base {
-    fn from(version: Option<Version>) -> Self {
-        version.map_or(Self::Absent, Self::Version)
+impl Base {
+    /// The present state of `object`, which has just been located.
+    pub(in crate::volume) fn of(array: &dyn Array, object: &[u64], now: &Located) -> Result<Self> {
+        let mut version = now.version.clone();
+        // Applying edits makes their objects absent again. Only the source then shows that work.
+        if version.is_none() && array.sink()?.needs_old_chunks() {
+            version = array.version(object)?;
+        }
+        Ok(version.map_or(Self::Absent, Self::Version))
     }
 }
 

@@ -48,25 +48,25 @@ impl Lease {
 
     /// Claims an existing journal, unless it is in use. Finding that out takes up to a minute if
     /// the journal has writes and its owner has just died on another host.
-    pub(super) fn take_over(directory: &Path, log: &File) -> io::Result<Option<Self>> {
+    pub(super) fn take_over(directory: &Path, log: &File, watch: &mut HeartbeatWatch) -> io::Result<Option<Self>> {
         if !try_lock(log)? {
             return Ok(None);
         }
-        match Self::take_over_locked(directory) {
+        match Self::take_over_locked(directory, watch) {
             // Its owner has finished with it, or somebody else was first.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             outcome => outcome,
         }
     }
 
-    fn take_over_locked(directory: &Path) -> io::Result<Option<Self>> {
+    fn take_over_locked(directory: &Path, watch: &mut HeartbeatWatch) -> io::Result<Option<Self>> {
         let second_handle = File::open(directory.join("log"))?;
         let has_locks = matches!(second_handle.try_lock(), Err(TryLockError::WouldBlock));
         let is_abandoned = match owner_of(directory)? {
             Owner::Unnamed => return Self::start(directory.to_owned()).map(Some),
-            Owner::ThisHost => has_locks || falls_silent(directory)?,
+            Owner::ThisHost => has_locks || watch.falls_silent(directory)?,
             Owner::ThisHostBeforeRestart => true,
-            Owner::AnotherHost => falls_silent(directory)?,
+            Owner::AnotherHost => watch.falls_silent(directory)?,
         };
         if !is_abandoned {
             return Ok(None);
@@ -186,30 +186,43 @@ fn modified(directory: &Path) -> io::Result<SystemTime> {
     File::open(directory)?.metadata()?.modified()
 }
 
-/// Watches the heartbeat until it beats, or has been silent for long enough.
-fn falls_silent(directory: &Path) -> io::Result<bool> {
-    let last_beat = modified(directory)?;
-    let folder = directory.parent().unwrap_or(directory);
-    touch(folder)?;
-    let now = modified(folder)?;
-    let silent_before = now.duration_since(last_beat).unwrap_or_default();
-    let began = Instant::now();
-    let mut is_announced = false;
-    while silent_before + began.elapsed() < LONGEST_SILENCE {
-        // A journal without writes is not worth waiting for.
-        if !has_payloads(directory) || modified(directory)? != last_beat {
+/// Watches the heartbeats of the journals that one recovery looks at.
+#[derive(Default)]
+pub(in crate::volume) struct HeartbeatWatch {
+    /// By the file server's clock. A beat after this shows a living owner, so the journals of a
+    /// thousand hosts take no longer to pass over than one.
+    began: Option<SystemTime>,
+}
+
+impl HeartbeatWatch {
+    /// Waits until the heartbeat beats, or has been silent for long enough.
+    fn falls_silent(&mut self, directory: &Path) -> io::Result<bool> {
+        let last_beat = modified(directory)?;
+        let folder = directory.parent().unwrap_or(directory);
+        touch(folder)?;
+        let now = modified(folder)?;
+        if last_beat > *self.began.get_or_insert(now) && last_beat <= now {
             return Ok(false);
         }
-        if !is_announced && began.elapsed() > 2 * HEARTBEAT {
-            is_announced = true;
-            log::warn!(
-                "{}: waiting up to a minute to be sure that its host has stopped",
-                directory.display()
-            );
+        let silent_before = now.duration_since(last_beat).unwrap_or_default();
+        let waiting = Instant::now();
+        let mut is_announced = false;
+        while silent_before + waiting.elapsed() < LONGEST_SILENCE {
+            // A journal without writes is not worth waiting for.
+            if !has_payloads(directory) || modified(directory)? != last_beat {
+                return Ok(false);
+            }
+            if !is_announced && waiting.elapsed() > 2 * HEARTBEAT {
+                is_announced = true;
+                log::warn!(
+                    "{}: waiting up to a minute to be sure that its host has stopped",
+                    directory.display()
+                );
+            }
+            std::thread::sleep(HEARTBEAT / 20);
         }
-        std::thread::sleep(HEARTBEAT / 20);
+        Ok(modified(directory)? == last_beat)
     }
-    Ok(modified(directory)? == last_beat)
 }
 
 /// Whether there is more in a journal than its log.

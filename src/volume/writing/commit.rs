@@ -263,8 +263,9 @@ fn look_up_bases(current: &OpenArray, objects: &[Position]) -> Vec<Base> {
             return Base::Unknown;
         }
         let sink = current.array.sink();
-        match sink.and_then(|sink| sink.locate_by(object, &deadline)) {
-            Ok(located) => located.version.into(),
+        let located = sink.and_then(|sink| sink.locate_by(object, &deadline));
+        match located.and_then(|located| Base::of(&*current.array, object, &located)) {
+            Ok(base) => base,
             Err(_) => {
                 is_down.store(is_remote, Relaxed);
                 Base::Unknown

@@ -41,10 +41,17 @@ impl Publisher {
             let mut left = objects.to_vec();
             // An object whose recovered commits were held back may have others to publish.
             while !left.is_empty() {
-                let batch = Batch::plan(dataset, &left, scope);
-                let (published, overtaken) = batch.publish();
-                outcome = outcome.and(published);
-                left = overtaken;
+                let results = Batch::plan(dataset, &left, scope).publish();
+                outcome = outcome.and(results.first_error.map_or(Ok(()), Err));
+                left = results.overtaken;
+                // When nobody is waiting for them, the schedule brings these back.
+                if !results.postponed.is_empty() && !matches!(scope, Scope::Due) {
+                    match dataset.wait_for_append() {
+                        Ok(()) => left.extend(results.postponed),
+                        Err(error) => outcome = outcome.and(Err(error)),
+                    }
+                }
+                left.sort_unstable();
             }
         }
         outcome = outcome.and(make_out_records(dataset, scope));
@@ -71,7 +78,10 @@ struct Batch<'a> {
 struct Results {
     is_finished: Vec<bool>,
     first_error: Option<Error>,
+    /// The objects whose recovered commits were held back.
     overtaken: Vec<Position>,
+    /// Those that an append is filling.
+    postponed: Vec<Position>,
 }
 
 impl<'a> Batch<'a> {
@@ -82,6 +92,7 @@ impl<'a> Batch<'a> {
             is_finished: vec![false; changes.len()],
             first_error: None,
             overtaken: Vec::new(),
+            postponed: Vec::new(),
         };
         Self {
             dataset,
@@ -92,22 +103,18 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Gives the first failure, and the objects whose recovered commits were held back, sorted.
-    fn publish(mut self) -> (Result<()>, Vec<Position>) {
-        if self.changes.is_empty() {
-            return (Ok(()), Vec::new());
-        }
-        let outcome = without_panic(self.dataset, || self.announce_and_rewrite());
-        if let Err(error) = &outcome {
-            self.dataset.engine.report(error);
+    fn publish(mut self) -> Results {
+        if !self.changes.is_empty()
+            && let Err(error) = without_panic(self.dataset, || self.announce_and_rewrite())
+        {
+            self.dataset.engine.report(&error);
             let is_finished = self.results.get_mut().is_finished.clone();
             for number in (0..is_finished.len()).filter(|number| !is_finished[*number]) {
                 self.finished(number, Err(error.clone()));
             }
+            self.results.get_mut().first_error.get_or_insert(error);
         }
-        let mut results = self.results.into_inner();
-        results.overtaken.sort_unstable();
-        (results.first_error.map_or(outcome, Err), results.overtaken)
+        self.results.into_inner()
     }
 
     fn announce_and_rewrite(&mut self) -> Result<()> {
@@ -161,6 +168,10 @@ impl Progress for Batch<'_> {
         match outcome {
             Ok(Outcome::Replaced(version)) => pending.note_published(object, commits, version),
             Ok(Outcome::Overtaken) => self.hold_recovered(object),
+            Ok(Outcome::Postponed) => {
+                pending.note_failure(object);
+                self.results.lock().postponed.push(object.clone());
+            }
             Err(error) => {
                 pending.note_failure(object);
                 self.dataset.engine.report(&error);
@@ -175,7 +186,7 @@ impl Progress for Batch<'_> {
 }
 
 /// Turns a panic into an error like any other, so that the writes stay pending and publishing goes on.
-pub(super) fn without_panic(dataset: &Dataset, work: impl FnOnce() -> Result<()>) -> Result<()> {
+fn without_panic(dataset: &Dataset, work: impl FnOnce() -> Result<()>) -> Result<()> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
         Err(error!(
             Io,

@@ -10,13 +10,11 @@
 //! Encoded chunks are *staged* until their object is complete: in memory while the budget allows,
 //! and otherwise in the spill file.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
 use super::Patch;
 use super::compose::{Composer, OldChunk, Task};
@@ -32,6 +30,7 @@ use crate::volume::engine::REMOTE_REQUESTS;
 use crate::volume::fan_out;
 use crate::volume::journal::format::Base;
 use crate::volume::metadata::OpenArray;
+use crate::volume::records::appending;
 use crate::volume::spill::Extent;
 
 const LARGEST_BATCH: u64 = 16 << 20;
@@ -41,6 +40,7 @@ const LEAST_STAGED: u64 = 4 << 20;
 const LOCAL_REQUESTS: usize = 32;
 
 /// The patches for one object, oldest first. They may reach beyond it.
+#[derive(Clone)]
 pub(super) struct Change {
     pub(super) object: Position,
     pub(super) patches: Vec<Arc<Patch>>,
@@ -48,16 +48,20 @@ pub(super) struct Change {
 }
 
 /// The states of an object that a change may be made to.
+#[derive(Clone)]
 pub(super) struct Precondition {
     pub(super) base: Base,
     /// Of earlier attempts at the same change.
     pub(super) receipts: Vec<Receipt>,
 }
 
+#[derive(Clone)]
 pub(super) enum Outcome {
     Replaced(Version),
     /// The precondition did not hold, and nothing was written.
     Overtaken,
+    /// The dataset is growing into this object, so the change has to be made again afterwards.
+    Postponed,
 }
 
 /// Hears how each change, known by its number, gets on.
@@ -65,39 +69,6 @@ pub(super) trait Progress: Sync {
     /// The new object is complete, and about to replace the old one.
     fn staged(&self, number: usize, receipt: Receipt);
     fn finished(&self, number: usize, outcome: Result<Outcome>);
-}
-
-#[derive(Default)]
-struct FirstError(Mutex<Option<Error>>);
-
-impl Progress for FirstError {
-    fn staged(&self, _: usize, _: Receipt) {}
-
-    fn finished(&self, _: usize, outcome: Result<Outcome>) {
-        if let Err(error) = outcome {
-            self.0.lock().get_or_insert(error);
-        }
-    }
-}
-
-/// Stores patches at once and durably, with no journal. Later patches win.
-pub(in crate::volume) fn store(dataset: &Dataset, patches: &[Patch]) -> Result<()> {
-    let current = dataset.metadata.current();
-    let mut objects = BTreeMap::<Position, Vec<_>>::new();
-    for patch in patches.iter().cloned().map(Arc::new) {
-        for (object, _) in current.objects_touching(&patch.lattice) {
-            objects.entry(object).or_default().push(patch.clone());
-        }
-    }
-    let change = |(object, patches)| Change {
-        object,
-        patches,
-        precondition: None,
-    };
-    let changes: Vec<Change> = objects.into_iter().map(change).collect();
-    let first_error = FirstError::default();
-    rewrite(dataset, &changes, &first_error)?;
-    first_error.0.into_inner().map_or(Ok(()), Err)
 }
 
 /// Makes `changes`, which are sorted by object. One that fails does not hold up the others, and is
@@ -255,8 +226,14 @@ impl Rewrite<'_> {
                 Err(error) => outcomes.push((number, Err(error))),
             }
         }
-        if members.is_empty() {
-            return outcomes;
+        // After locating, so that an append that comes later changes a version that we expect.
+        match self.is_growing_into(&members) {
+            Ok(false) if !members.is_empty() => {}
+            answer => {
+                let postponed = |(number, _)| (number, answer.clone().and(Ok(Outcome::Postponed)));
+                outcomes.extend(members.into_iter().map(postponed));
+                return outcomes;
+            }
         }
 
         let staged = self.stage(&members);
@@ -270,15 +247,37 @@ impl Rewrite<'_> {
             self.replace(*number, old, staged.as_ref().map_err(Error::clone)?, &sync)
         });
         let synced = sync.finish();
+        // Where growth renames an object, an append may have copied it just before we replaced it.
+        let is_left_behind = match self.target.description().keys_state_extent {
+            true => self.is_growing_into(&members),
+            false => Ok(false),
+        };
         for (((number, _), staged), version) in members.iter().zip(staged).zip(versions) {
             let version = version.and_then(|version| synced.clone().and(Ok(version)));
             // Also after a failure, which may have come when the object was already replaced.
             if let Ok(staged) = staged {
                 self.update_cache(staged, version.as_ref().ok(), before_replacing);
             }
-            outcomes.push((*number, version.map(Outcome::Replaced)));
+            let outcome = version.and_then(|version| match is_left_behind.clone()? {
+                true => Ok(Outcome::Postponed),
+                false => Ok(Outcome::Replaced(version)),
+            });
+            outcomes.push((*number, outcome));
         }
         outcomes
+    }
+
+    /// Whether these objects may have voxels by now that lie beyond the shape that we know.
+    fn is_growing_into(&self, members: &[(usize, Located)]) -> Result<bool> {
+        let target = self.target;
+        let mut objects = members.iter().map(|(at, _)| &self.changes[*at].object);
+        // The append's own volume has no origin.
+        if target.origin.is_none() || !objects.any(|object| target.has_room_to_grow(object)) {
+            return Ok(false);
+        }
+        // In this order, because an append stores the new shape before it ends.
+        Ok(appending::is_under_way(&*target.array)?
+            || self.dataset.latest_array()?.description().shape() != target.description().shape())
     }
 
     /// `None` if the change's precondition does not hold.
@@ -288,7 +287,7 @@ impl Rewrite<'_> {
         let Some(Precondition { base, receipts }) = &change.precondition else {
             return Ok(Some(old));
         };
-        if *base == Base::from(old.version.clone()) {
+        if *base == Base::of(&*self.target.array, &change.object, &old)? {
             return Ok(Some(old));
         }
         for receipt in receipts {
