@@ -42,9 +42,9 @@ pub(crate) use journal::format::fuzz as fuzz_journal;
 pub(crate) use journal::{Payload, StateDir, Written};
 pub(crate) use pyramids::RefreshLevels;
 use reading::Request;
-pub(crate) use reading::{LentRows, Reading};
 #[cfg(test)]
 pub(crate) use reading::Tuning;
+pub(crate) use reading::{LentRows, Reading};
 pub(crate) use records::appending::Appending;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
 pub(crate) use records::out::Records;

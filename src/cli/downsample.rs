@@ -10,7 +10,9 @@ use crate::ingest::{Downsample, Method, Share, downsample};
 
 /// Build or refresh the coarser levels of a multiscale image
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  slicefs downsample em.zarr --method mean\n  slicefs downsample em.zarr --stale")]
+#[command(
+    after_help = "Example:\n  slicefs downsample em.zarr --method mean\n  slicefs downsample em.zarr --stale"
+)]
 pub(super) struct Args {
     /// A multiscale image, or a store or group of several
     dest: String,

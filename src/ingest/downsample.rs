@@ -167,12 +167,15 @@ impl<'a> Run<'a> {
         let mut old = None;
         let factors = if let Some(key) = self.levels.get(number) {
             let old = old.insert(self.finest.place().open_beside(key)?);
-            factors_between(source, old.description()).map_err(|error| error.within(old.address()))?
+            factors_between(source, old.description())
+                .map_err(|error| error.within(old.address()))?
         } else {
             let chunk = &self.finest.description().grid.cell;
             let reason = match choose_halving(source.shape(), &source.axes, chunk) {
                 Some(factors) if !self.options.stale => Ok(factors),
-                Some(_) => Err("it has no coarser level to refresh; leave --stale out to build one"),
+                Some(_) => {
+                    Err("it has no coarser level to refresh; leave --stale out to build one")
+                }
                 None => Err("one chunk holds it, so no coarser level is needed"),
             };
             match reason {
@@ -218,7 +221,10 @@ impl<'a> Run<'a> {
     /// The method that made an existing level.
     fn method_of(&self, step: &Step, level: &dyn Array) -> Result<Method> {
         let recorded = marks::method_above(&*step.finer)?;
-        match (recorded.as_deref().and_then(Method::from_name), self.options.method) {
+        match (
+            recorded.as_deref().and_then(Method::from_name),
+            self.options.method,
+        ) {
             (Some(known), Some(asked)) if known != asked => fail!(
                 Invalid,
                 "{}: it was made by {}, and must not mix two methods; leave out --method or --stale",
@@ -247,7 +253,11 @@ impl<'a> Run<'a> {
         }
         let method = self.method_of(step, &**level)?;
         let refresh = Refresh::begin(&step.finer, &**level, false)?;
-        let Some(boxes) = refresh.boxes.as_ref().filter(|_| !is_too_short(step, &**level)) else {
+        let Some(boxes) = refresh
+            .boxes
+            .as_ref()
+            .filter(|_| !is_too_short(step, &**level))
+        else {
             // Building makes a claim of its own, and must not find this one.
             drop(refresh);
             return Ok(self.build(step, method)?.unwrap_or_else(|| level.clone()));
@@ -255,7 +265,8 @@ impl<'a> Run<'a> {
         if !boxes.is_empty() {
             check_type(step, &**level)?;
             warn_if_edited(&**level)?;
-            self.computation(step, level, method, &refresh).boxes(boxes)?;
+            self.computation(step, level, method, &refresh)
+                .boxes(boxes)?;
         }
         let line = format!("refreshed {} by {}", level.address(), method.name());
         self.finish(refresh, &**level, line)?;
@@ -294,7 +305,8 @@ impl<'a> Run<'a> {
         marks::record_method_above(&*step.finer, &method.name())?;
         let mut refresh = Refresh::begin(&step.finer, &*level, part.is_some())?;
         refresh.boxes = None;
-        self.computation(step, &level, method, &refresh).everything(part)?;
+        self.computation(step, &level, method, &refresh)
+            .everything(part)?;
         if let Some(part) = part
             && !finish_part(&*level, method, part, &mut refresh.notes)?
         {
@@ -356,7 +368,10 @@ impl<'a> Run<'a> {
 
 /// Whether the finer level has grown since this one was made.
 fn is_too_short(step: &Step, level: &dyn Array) -> bool {
-    let (fine, coarse) = (step.finer.description().shape(), level.description().shape());
+    let (fine, coarse) = (
+        step.finer.description().shape(),
+        level.description().shape(),
+    );
     (0..fine.len()).any(|axis| coarse[axis] < fine[axis] / step.factors[axis])
 }
 

@@ -2,17 +2,17 @@
 //!
 //! It mostly holds the parts together, and each part has its own locks.
 
-use std::sync::{Arc, Weak};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Engine, Volume};
 use super::metadata::{Metadata, Origin};
 use super::records::appending;
 use super::records::out::{OutFolders, Records, TrustedSince};
 use super::writing::{Committer, Overlay, Pending, Publisher};
+use super::{Engine, Volume};
 use crate::budget::Account;
 use crate::error::{Kind, Result, fail};
 use crate::format::Array;
@@ -137,7 +137,8 @@ impl Dataset {
     }
 
     pub(super) fn out_records(&self, name: &str) -> Arc<Records> {
-        self.out_folders.named(name, &*self.metadata.current().array)
+        self.out_folders
+            .named(name, &*self.metadata.current().array)
     }
 
     /// Makes readers check what is cached, after the store was written past this dataset.

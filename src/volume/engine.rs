@@ -162,7 +162,11 @@ impl Engine {
         }
     }
 
-    fn new_dataset(self: &Arc<Self>, array: &Arc<dyn Array>, origin: Option<Origin>) -> Arc<Dataset> {
+    fn new_dataset(
+        self: &Arc<Self>,
+        array: &Arc<dyn Array>,
+        origin: Option<Origin>,
+    ) -> Arc<Dataset> {
         Dataset::new(self, self.next_dataset.fetch_add(1, Relaxed), array, origin)
     }
 

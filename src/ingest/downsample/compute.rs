@@ -199,7 +199,10 @@ impl<'a> Computation<'a> {
         let objects: Vec<Vec<Region>> = objects.into_values().collect();
         let progress = self.progress_bar(objects.len());
         for batch in objects.chunks(self.batch_len()) {
-            let pieces: Vec<Piece> = batch.iter().flat_map(|parts| self.pieces_of(parts)).collect();
+            let pieces: Vec<Piece> = batch
+                .iter()
+                .flat_map(|parts| self.pieces_of(parts))
+                .collect();
             let mut written = Boxes::default();
             for piece in &pieces {
                 written.add(piece.region.clone());
@@ -258,7 +261,8 @@ impl<'a> Computation<'a> {
     fn compute(&self, piece: &Piece, spill: Option<(&Arc<File>, u64)>) -> Result<Option<Patch>> {
         let source = self.reduction.source_of(&piece.region, &self.source);
         let mut voxels = buffer(self.bytes(&source.shape()))?;
-        self.finer.read(&Selection::of_region(&source), &mut voxels)?;
+        self.finer
+            .read(&Selection::of_region(&source), &mut voxels)?;
         // Within a shard, absent chunks show only as the fill value.
         let Description { fill, grid, .. } = self.level.description();
         if !piece.must_be_stored

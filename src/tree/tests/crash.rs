@@ -1,14 +1,15 @@
 //! A crash after every step that changes the store or the journal.
 //!
 //! A script of writes runs once. After each step, what `kill -9` and several kinds of power loss
-//! would leave is put aside. Each of these wrecks is then restored, recovered and checked.
+//! would leave is put aside. Each of these crashes is then restored, recovered and checked.
 
 use std::collections::HashSet;
 use std::io;
 
 use parking_lot::Mutex;
 
-use super::disk::{Image, Kept, Synced};
+use super::disk::{Kept, Snapshot, Synced};
+use super::place::{Folder, Objects};
 use super::*;
 use crate::disk::Step;
 use crate::disk::watch::{Watcher, watch};
@@ -29,79 +30,91 @@ struct Promises {
     journalled: Option<usize>,
 }
 
+impl Promises {
+    fn assert_nothing_synced_is_lost(&self, stored: &[u16], context: &str) {
+        for (voxel, value) in stored.iter().enumerate() {
+            let states = self.states[self.synced[voxel]..].iter();
+            let allowed: Vec<u16> = states.map(|state| state[voxel]).collect();
+            assert!(
+                allowed.contains(value),
+                "{context}: voxel {voxel} is {value:x}, and none of {allowed:x?}"
+            );
+        }
+    }
+}
+
+/// What one crash leaves.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Wreck {
-    store: Image,
-    state: Image,
+struct Crash {
+    store: Snapshot,
+    /// Empty unless the store is in a bucket.
+    objects: Objects,
+    state: Snapshot,
     has_whole_journal: bool,
     promises: Promises,
 }
 
 struct Recorder {
     synced: Synced,
+    bucket: Option<Folder>,
     promises: Promises,
     /// The state directory at the start of each operation.
-    journals: Vec<Image>,
+    journals: Vec<Snapshot>,
     is_store_full: bool,
     steps: usize,
-    seen: HashSet<Wreck>,
-    wrecks: Vec<(String, Wreck)>,
+    seen: HashSet<Crash>,
+    /// Each with its cause and moment.
+    crashes: Vec<(String, Crash)>,
 }
 
 impl Recorder {
     fn start(bench: &Bench, promises: Promises) -> Arc<Mutex<Self>> {
-        let (journals, is_store_full, steps, seen, wrecks) = Default::default();
-        let recorder = Self {
+        let recorder = Arc::new(Mutex::new(Self {
             synced: Synced::new(bench),
+            bucket: (bench.place == Place::Bucket).then(|| bench.store.clone()),
             promises,
-            journals,
-            is_store_full,
-            steps,
-            seen,
-            wrecks,
-        };
-        let recorder = Arc::new(Mutex::new(recorder));
+            journals: Vec::new(),
+            is_store_full: false,
+            steps: 0,
+            seen: HashSet::new(),
+            crashes: Vec::new(),
+        }));
         watch(bench.root(), recorder.clone());
         recorder
     }
 
     fn crash(&mut self, moment: &str) {
-        let images = |name| {
-            [Kept::All, Kept::Names, Kept::Nothing].map(|kept| self.synced.image(name, kept))
+        let snapshots = |name| {
+            [Kept::All, Kept::Names, Kept::Nothing].map(|kept| self.synced.snapshot(name, kept))
         };
-        let ([store, store_names, store_synced], [state, state_names, state_synced]) =
-            (images("store"), images("state"));
+        let [store, store_names, store_synced] = snapshots("store");
+        let [state, state_names, state_synced] = snapshots("state");
         let is_journalled = self.promises.journalled == Some(self.promises.states.len() - 1);
         let old_state = self.journals.iter().rev().nth(2).unwrap_or(&state_synced);
-        for (cause, store, state, has_whole_journal) in [
+        let mut causes = vec![
             ("kill -9", &store, &state, true),
-            ("power loss at the store", &store_synced, &state, true),
             ("power loss", &store_synced, &state_synced, is_journalled),
-            (
-                "power loss that keeps names",
-                &store_names,
-                &state_names,
-                false,
-            ),
-            (
-                "power loss that leaves an old journal",
-                &store_synced,
-                old_state,
-                false,
-            ),
-        ] {
-            let promises = self.promises.clone();
-            let wreck = Wreck {
+        ];
+        let mut objects = Objects::new();
+        match &self.bucket {
+            Some(bucket) => objects = bucket.objects_under(""),
+            None => causes.extend([
+                ("power loss at the store", &store_synced, &state, true),
+                ("power loss with names", &store_names, &state_names, false),
+                ("power loss, old journal", &store_synced, old_state, false),
+            ]),
+        }
+        for (cause, store, state, has_whole_journal) in causes {
+            let crash = Crash {
                 store: store.clone(),
+                objects: objects.clone(),
                 state: state.clone(),
                 has_whole_journal,
-                promises,
+                promises: self.promises.clone(),
             };
-            if self.seen.insert(wreck.clone()) {
-                self.wrecks.push((
-                    format!("{cause} after step {} ({moment})", self.steps),
-                    wreck,
-                ));
+            if self.seen.insert(crash.clone()) {
+                let context = format!("{cause} after step {} ({moment})", self.steps);
+                self.crashes.push((context, crash));
             }
         }
     }
@@ -109,20 +122,24 @@ impl Recorder {
 
 impl Watcher for Recorder {
     fn before(&mut self, step: Step, path: &Path) -> io::Result<()> {
-        let fails =
-            self.is_store_full && step == Step::Write && path.to_str().unwrap().contains(DATASET);
-        if fails {
-            Err(io::ErrorKind::StorageFull.into())
-        } else {
-            Ok(())
+        // Requests are no steps, but an entry of the log comes before and after each that counts.
+        if self.bucket.is_some() && step == Step::Write && path.ends_with("log") {
+            self.crash("before an entry");
         }
+        let is_in_store = path.components().any(|name| name.as_os_str() == "store");
+        if self.is_store_full && step == Step::Write && is_in_store {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        Ok(())
     }
 
     fn after(&mut self, step: Step, path: &Path) {
         if step != Step::Read {
             self.steps += 1;
             self.synced.after(step, path);
-            self.crash(&format!("{step:?} {}", path.display()));
+            if self.bucket.is_none() {
+                self.crash(&format!("{step:?} {}", path.display()));
+            }
         }
     }
 }
@@ -139,12 +156,12 @@ impl Script {
     /// `operation` sets `voxels` to `value`.
     fn sets(&self, voxels: &[usize], value: u16, operation: impl FnOnce(&[u16])) {
         let mut recorder = self.0.lock();
-        let (journal, mut state) = (
-            recorder.synced.image("state", Kept::All),
-            recorder.promises.latest().to_vec(),
-        );
-        voxels.iter().for_each(|voxel| state[*voxel] = value);
+        let journal = recorder.synced.snapshot("state", Kept::All);
         recorder.journals.push(journal);
+        let mut state = recorder.promises.states.last().unwrap().clone();
+        for voxel in voxels {
+            state[*voxel] = value;
+        }
         recorder.promises.states.push(state);
         drop(recorder);
         operation(&vec![value; voxels.len()]);
@@ -153,117 +170,91 @@ impl Script {
 
     fn has_synced(&self, voxels: &[usize]) {
         self.promise(|promises| {
-            voxels
-                .iter()
-                .for_each(|voxel| promises.synced[*voxel] = promises.returned)
+            for voxel in voxels {
+                promises.synced[*voxel] = promises.returned;
+            }
         });
     }
 
     fn run(&self, daemon: &Daemon) {
         let (tree, slice) = (&daemon.tree, |z| voxels_at(&[z], YS, XS));
-        let write = |handle, offset, values: &[u16]| {
-            tree.write(handle, offset, &bytes_of(values), Some(CALLER))
-                .unwrap()
-        };
 
         self.sets(&slice(1), 0x0202, |values| daemon.save("z0001.raw", values));
         // This one crosses the first, and reaches objects that the fsync below leaves waiting.
         self.sets(&voxels_at(&ZS[1..], &[1], &[0, 1]), 0x0303, |values| {
-            let scratch = daemon.create("part").unwrap();
-            write(scratch, 0, values);
-            daemon.close(scratch).unwrap();
-            let view = tree.walk("z_1..+x_..2+xz").unwrap();
-            tree.rename(tree.walk("").unwrap(), "part", view, "y0001.raw", CALLER)
-                .unwrap();
+            daemon.save("part", values);
+            daemon.rename("part", "z_1..+x_..2+xz/y0001.raw").unwrap();
         });
         let patched = daemon.open("z0001.raw", IN_PLACE).unwrap();
         self.sets(&slice(1)[6..12], 0x0404, |values| {
-            write(patched, 12, values);
+            daemon.write(patched, 12, &bytes_of(values));
             tree.fsync(patched).unwrap();
         });
         self.has_synced(&slice(1));
         daemon.close(patched).unwrap();
+        daemon.save_until_killed("z0001.raw", PLANE, &[0x0606; 9]);
 
         // A save that is whole at one `close`, and cut short by the last.
         let cut = daemon.open("z0000.raw", SAVE).unwrap();
         self.sets(&slice(0), 0x0505, |values| {
-            write(cut, 0, values);
+            daemon.write(cut, 0, &bytes_of(values));
             tree.flush(cut, CALLER).unwrap();
         });
         self.sets(&slice(0), 0x0101, |_| {
-            tree.truncate(tree.walk("z0000.raw").unwrap(), Some(cut), 10, CALLER)
-                .unwrap();
+            daemon.truncate("z0000.raw", Some(cut), 10);
             daemon.close(cut).unwrap_err();
         });
 
         self.sets(&slice(OUT.0), OUT.1, |values| {
             daemon.save("out/z0004.raw", values)
         });
-        self.0.lock().is_store_full = true;
-        assert!(tree.sync().unwrap_err().to_string().contains(DATASET));
-        self.0.lock().is_store_full = false;
-        self.promise(|promises| promises.journalled = Some(promises.returned));
-        self.promise(|promises| promises.journalled = None);
-        assert_eq!(tree.close().len(), 1, "only the short save is reported");
+        if self.0.lock().bucket.is_none() {
+            self.0.lock().is_store_full = true;
+            assert!(tree.sync().unwrap_err().to_string().contains("/store/"));
+            self.0.lock().is_store_full = false;
+            self.promise(|promises| promises.journalled = Some(promises.returned));
+            self.promise(|promises| promises.journalled = None);
+        }
+        assert_eq!(tree.close().len(), 2, "the killed save, and the short one");
         self.has_synced(&voxels_at(ZS, YS, XS));
     }
 }
 
-impl Promises {
-    fn latest(&self) -> &[u16] {
-        self.states.last().unwrap()
-    }
-
-    fn assert_nothing_synced_is_lost(&self, stored: &[u16], context: &str) {
-        for (voxel, value) in stored.iter().enumerate() {
-            let allowed: Vec<_> = self.states[self.synced[voxel]..]
-                .iter()
-                .map(|state| state[voxel])
-                .collect();
-            assert!(
-                allowed.contains(value),
-                "{context}: voxel {voxel} is {value:x}, and none of {allowed:x?}"
-            );
-        }
-    }
-}
-
-impl Wreck {
-    fn restore(&self) {
+impl Crash {
+    fn restore(&self, bench: &Bench) {
         self.store.restore();
         self.state.restore();
+        if bench.place == Place::Bucket {
+            bench.store.restore(&self.objects);
+        }
     }
 
-    fn check(
-        &self,
-        bench: &Bench,
-        context: &str,
-        checked_stores: &mut HashSet<(Image, Vec<usize>)>,
-    ) {
-        let look = || {
-            let stored = bench.stored();
-            self.promises
-                .assert_nothing_synced_is_lost(&stored, context);
-            let has_record = has_file_below(&bench.path(DATASET).join(".slicefs/out"));
-            let has_voxels = stored[OUT.0 * PLANE..] == [OUT.1; PLANE];
-            assert!(
-                has_voxels || !has_record,
-                "{context}: a record came before its voxels"
-            );
-            (stored, has_voxels == has_record)
-        };
-        self.restore();
-        if checked_stores.insert((self.store.clone(), self.promises.synced.clone())) {
-            look();
-        }
+    /// Gives the stored voxels, and whether the save under `out` has its record if it is stored.
+    fn look(&self, bench: &Bench, context: &str) -> (Vec<u16>, bool) {
+        let array = bench.array();
+        let stored = read_all(array.clone(), bench.settings());
+        let promises = &self.promises;
+        promises.assert_nothing_synced_is_lost(&stored, context);
+        let records = Engine::new(bench.settings())
+            .volume(array)
+            .records("default");
+        let mut has_record = false;
+        records.for_each(|_| has_record = true).unwrap();
+        let has_voxels = stored[OUT.0 * PLANE..] == [OUT.1; PLANE];
+        assert!(
+            has_voxels || !has_record,
+            "{context}: a record came before its voxels"
+        );
+        (stored, has_voxels == has_record)
+    }
+
+    fn check_recovery(&self, bench: &Bench, context: &str) {
         let held = bench.recover(Held::Keep);
-        let (stored, is_recorded) = look();
+        let (stored, is_recorded) = self.look(bench, context);
         if self.has_whole_journal {
             assert_eq!(held, [""; 0], "{context}");
-            assert!(
-                self.promises.states[self.promises.returned..].contains(&stored),
-                "{context}: {stored:x?}"
-            );
+            let allowed = &self.promises.states[self.promises.returned..];
+            assert!(allowed.contains(&stored), "{context}: {stored:x?}");
             assert!(is_recorded, "{context}: a save under `out` has no record");
         } else if !held.is_empty() {
             bench.recover(Held::Discard);
@@ -273,19 +264,12 @@ impl Wreck {
     }
 }
 
-fn has_file_below(path: &Path) -> bool {
-    match fs::read_dir(path) {
-        Ok(mut entries) => entries.any(|entry| has_file_below(&entry.unwrap().path())),
-        Err(_) => path.is_file() && path.extension().is_none(),
-    }
+fn finish(recorder: Arc<Mutex<Recorder>>) -> Vec<(String, Crash)> {
+    std::mem::take(&mut recorder.lock().crashes)
 }
 
-fn finish(recorder: Arc<Mutex<Recorder>>) -> Vec<(String, Wreck)> {
-    std::mem::take(&mut recorder.lock().wrecks)
-}
-
-fn every_crash_keeps_the_promises(format: Format) {
-    let bench = Bench::new(format);
+pub(super) fn every_crash_keeps_the_promises(place: Place, format: Format) {
+    let bench = Bench::at(place, format);
     // The last objects are absent, so that making them and their directories is covered too.
     bench.write_from_outside((0..2 * PLANE).map(|voxel| (voxel, 0x0101)));
     let promises = Promises {
@@ -295,28 +279,27 @@ fn every_crash_keeps_the_promises(format: Format) {
     };
     let script = Script(Recorder::start(&bench, promises));
     script.run(&bench.mount());
-    assert!(script.0.lock().steps > 50);
-    let mut wrecks = finish(script.0);
+    let mut crashes = finish(script.0);
+    assert!(crashes.len() > 30);
 
     // Recovery may be killed too.
-    let (_, backlog) = wrecks
-        .iter()
-        .find(|(_, wreck)| wreck.promises.returned == 2)
-        .unwrap();
-    backlog.restore();
+    let mut all = crashes.iter().map(|(_, crash)| crash);
+    let backlog = all.find(|crash| crash.promises.returned == 2).unwrap();
+    backlog.restore(&bench);
     let recorder = Recorder::start(&bench, backlog.promises.clone());
     assert_eq!(bench.recover(Held::Keep), [""; 0]);
-    wrecks.extend(
-        finish(recorder)
-            .into_iter()
-            .map(|(context, wreck)| (format!("in recovery, {context}"), wreck)),
-    );
+    for (context, crash) in finish(recorder) {
+        crashes.push((format!("in recovery, {context}"), crash));
+    }
 
     let mut checked_stores = HashSet::new();
-    wrecks
-        .iter()
-        .for_each(|(context, wreck)| wreck.check(&bench, context, &mut checked_stores));
-    println!("{format:?}: {} wrecks", wrecks.len());
+    for (context, crash) in &crashes {
+        crash.restore(&bench);
+        if checked_stores.insert((&crash.store, &crash.objects, &crash.promises.synced)) {
+            crash.look(&bench, context);
+        }
+        crash.check_recovery(&bench, context);
+    }
 }
 
 for_each_format!(every_crash_keeps_the_promises);

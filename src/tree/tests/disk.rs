@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -15,7 +16,7 @@ use crate::disk::watch::{Watcher, watch};
 
 type Rule = Box<dyn Fn(Step, &Path) -> bool + Send>;
 
-/// Fails the steps that its rule picks. The rule sees paths within the bench.
+/// Fails the steps that its rule picks. The rule sees paths within the scratch directory.
 pub(super) struct Faults {
     root: PathBuf,
     pub(super) rule: Option<Rule>,
@@ -23,14 +24,22 @@ pub(super) struct Faults {
 }
 
 impl Faults {
-    pub(super) fn on(bench: &Bench, rule: Option<Rule>) -> Arc<Mutex<Self>> {
+    pub(super) fn on(scratch: &Path, rule: Option<Rule>) -> Arc<Mutex<Self>> {
         let faults = Arc::new(Mutex::new(Self {
-            root: bench.root().into(),
+            root: scratch.into(),
             rule,
             count: 0,
         }));
-        watch(bench.root(), faults.clone());
+        watch(scratch, faults.clone());
         faults
+    }
+
+    /// Lets that many more changes through, and then none. To the disk, that is a killed program.
+    pub(super) fn after(scratch: &Path, changes: usize) -> Arc<Mutex<Self>> {
+        let made = AtomicUsize::new(0);
+        let rule =
+            move |step, _: &Path| step != Step::Read && made.fetch_add(1, Relaxed) >= changes;
+        Self::on(scratch, Some(Box::new(rule)))
     }
 }
 
@@ -61,9 +70,9 @@ enum Item {
 
 /// A directory as a crash leaves it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Image(BTreeMap<PathBuf, Item>);
+pub(super) struct Snapshot(BTreeMap<PathBuf, Item>);
 
-impl Image {
+impl Snapshot {
     pub(super) fn restore(&self) {
         fs::remove_dir_all(self.0.keys().next().unwrap()).unwrap();
         for (path, item) in &self.0 {
@@ -98,7 +107,7 @@ fn entries(directory: &Path) -> Entries {
     fs::read_dir(directory).unwrap().map(entry).collect()
 }
 
-/// The names and bytes that have reached the platter.
+/// The names and bytes that have been synced, and so survive a power loss.
 pub(super) struct Synced {
     root: PathBuf,
     directories: HashMap<PathBuf, Entries>,
@@ -148,8 +157,8 @@ impl Synced {
     }
 
     /// Of `store` or `state`.
-    pub(super) fn image(&self, name: &str, kept: Kept) -> Image {
-        let (mut image, mut waiting) = (Image::default(), vec![(self.root.join(name), None)]);
+    pub(super) fn snapshot(&self, name: &str, kept: Kept) -> Snapshot {
+        let (mut snapshot, mut waiting) = (Snapshot::default(), vec![(self.root.join(name), None)]);
         while let Some((path, inode)) = waiting.pop() {
             let Some(inode) = inode else {
                 let synced = || self.directories.get(&path).cloned().unwrap_or_default();
@@ -158,7 +167,7 @@ impl Synced {
                 } else {
                     entries(&path)
                 });
-                image.0.insert(path, Item::Directory);
+                snapshot.0.insert(path, Item::Directory);
                 continue;
             };
             let synced = self.files.get(&inode);
@@ -170,7 +179,7 @@ impl Synced {
             let is_object = name == "store"
                 && synced == Some(&bytes)
                 && path.extension() != Some("__lock".as_ref());
-            image.0.insert(
+            snapshot.0.insert(
                 path,
                 if is_object {
                     Item::Link(self.original(inode))
@@ -179,6 +188,6 @@ impl Synced {
                 },
             );
         }
-        image
+        snapshot
     }
 }

@@ -117,9 +117,9 @@ fn only_the_objects_that_someone_changed_are_held() {
         bench.write_from_outside([(0, 9)]);
         let mut safe = planes([0; 5]);
         safe[0] = 9;
-        voxels_at(&[0], YS, &XS[4..])
-            .into_iter()
-            .for_each(|voxel| safe[voxel] = 1);
+        for voxel in voxels_at(&[0], YS, &XS[4..]) {
+            safe[voxel] = 1;
+        }
         for _ in 0..2 {
             assert_held(
                 bench.recover(Held::Keep),
@@ -183,7 +183,7 @@ fn an_interrupted_publish_is_not_taken_for_another_writer() {
             daemon = bench.mount();
         }
         let faults = Faults::on(
-            &bench,
+            bench.root(),
             Some(Box::new(|step, _| step == Step::SyncDirectory)),
         );
         daemon.tree.sync().unwrap_err();
@@ -201,7 +201,7 @@ fn an_interrupted_publish_is_remembered_when_its_object_is_written_again() {
     daemon.save("z0000.raw", &[1; PLANE]);
     let interrupts =
         |step, path: &Path| step == Step::SyncDirectory || path.ends_with("0.0.1.__lock");
-    let faults = Faults::on(&bench, Some(Box::new(interrupts)));
+    let faults = Faults::on(bench.root(), Some(Box::new(interrupts)));
     daemon.tree.sync().unwrap_err();
     drop(daemon);
     faults.lock().rule = Some(Box::new(|_, path| path.ends_with("0.0.1.__lock")));
@@ -219,7 +219,10 @@ fn a_write_that_cannot_be_read_for_now_is_not_overtaken() {
     daemon.save("z0000.raw", &[1; PLANE]);
     daemon.save("z0001.raw", &[2; PLANE]);
     drop(daemon);
-    let faults = Faults::on(&bench, Some(Box::new(|_, path| path.ends_with("0.data"))));
+    let faults = Faults::on(
+        bench.root(),
+        Some(Box::new(|_, path| path.ends_with("0.data"))),
+    );
     assert_held(bench.recover(Held::Keep), &["0.data"; 2]);
     drop(faults);
     assert_ends_as(&bench, Held::Keep, &NONE, &planes([1, 2, 0, 0, 0]));
@@ -229,7 +232,7 @@ fn a_write_that_cannot_be_read_for_now_is_not_overtaken() {
 fn recovery_needs_no_room_in_the_state_directory() {
     let (bench, log) = killed();
     let _faults = Faults::on(
-        &bench,
+        bench.root(),
         Some(Box::new(|step, path| {
             step == Step::Write && path.ends_with("log")
         })),
@@ -249,14 +252,17 @@ fn records_that_the_log_could_not_take_are_not_missed() {
         let payload = bench.journals()[0].join("0.data");
         let is_full =
             move |_, path: &Path| path.ends_with("log") && (writes_again || payload.exists());
-        let faults = Faults::on(&bench, Some(Box::new(is_full)));
+        let faults = Faults::on(bench.root(), Some(Box::new(is_full)));
         daemon.tree.sync().unwrap();
         drop(faults);
         if writes_again {
             daemon.save("z0001.raw", &[2; PLANE]);
         }
         // The daemon dies before it can delete a journal that has drained.
-        let faults = Faults::on(&bench, Some(Box::new(|_, path| path.starts_with("state"))));
+        let faults = Faults::on(
+            bench.root(),
+            Some(Box::new(|_, path| path.starts_with("state"))),
+        );
         drop(daemon);
         drop(faults);
         assert_ends_as(
@@ -310,13 +316,44 @@ fn the_version_1_fixture_is_replayed() {
 
     let mut expected = planes([0, 0, 0, 0, 4]);
     // Slice 0 had one of its two objects published, slice 1 was withdrawn, and slice 2 is flipped.
-    voxels_at(&[0], YS, &XS[4..])
-        .into_iter()
-        .for_each(|voxel| expected[voxel] = 1);
-    voxels_at(&[2], &[2, 1, 0], XS)
-        .into_iter()
-        .zip(300..)
-        .for_each(|(voxel, value)| expected[voxel] = value);
+    for voxel in voxels_at(&[0], YS, &XS[4..]) {
+        expected[voxel] = 1;
+    }
+    for (voxel, value) in voxels_at(&[2], &[2, 1, 0], XS).into_iter().zip(300..) {
+        expected[voxel] = value;
+    }
     assert_ends_as(&bench, Held::Keep, &NONE, &expected);
     assert!(bench.mount().tree.walk("out_blur/z0004.raw").is_ok());
+}
+
+#[test]
+fn a_panic_while_publishing_is_reported_and_publishing_goes_on() {
+    let bench = Bench::new(Format::Zarr2);
+    let daemon = bench.mount();
+    let panics = |step, path: &Path| {
+        assert!(
+            step != Step::Write || !path.starts_with("store"),
+            "as planned"
+        );
+        false
+    };
+    let faults = Faults::on(bench.root(), None);
+    daemon.save("z_..2/volume.raw", &[1; 2 * PLANE]);
+    faults.lock().rule = Some(Box::new(panics));
+    daemon.writeback.start_publishing().unwrap();
+    let is_reported = |error: &String| error.contains("a bug in slicefs");
+    wait_until(|| daemon.tree.status().errors.iter().any(is_reported));
+    faults.lock().rule = None;
+    assert_eq!(daemon.voxels(), planes([1, 1, 0, 0, 0]));
+    wait_until(|| daemon.tree.status().pending_bytes == 0);
+    assert_eq!(bench.stored(), planes([1, 1, 0, 0, 0]));
+}
+
+#[track_caller]
+fn wait_until(condition: impl Fn() -> bool) {
+    let began = std::time::Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(120));
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }

@@ -48,7 +48,11 @@ impl Lease {
 
     /// Claims an existing journal, unless it is in use. Finding that out takes up to a minute if
     /// the journal has writes and its owner has just died on another host.
-    pub(super) fn take_over(directory: &Path, log: &File, watch: &mut HeartbeatWatch) -> io::Result<Option<Self>> {
+    pub(super) fn take_over(
+        directory: &Path,
+        log: &File,
+        watch: &mut HeartbeatWatch,
+    ) -> io::Result<Option<Self>> {
         if !try_lock(log)? {
             return Ok(None);
         }

@@ -62,7 +62,10 @@ impl OpenNote {
         folder: &str,
         boxes: Option<&[Region]>,
     ) -> Self {
-        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let seconds = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs();
         let random = RandomState::new().hash_one(std::process::id());
         let name = format!("{:08x}{random:016x}", seconds as u32);
         OPEN_HERE.lock().insert(name.clone());

@@ -227,7 +227,10 @@ impl Committer {
             new.is_provisional,
         );
         let look_up = |objects: &[Position]| look_up_bases(&current, objects);
-        if let Err(error) = dataset.pending.log_and_add(&current, &commit, entry, look_up) {
+        if let Err(error) = dataset
+            .pending
+            .log_and_add(&current, &commit, entry, look_up)
+        {
             commit.settle();
             return Err(error);
         }

@@ -87,7 +87,8 @@ struct Results {
 impl<'a> Batch<'a> {
     fn plan(dataset: &'a Dataset, objects: &[Position], scope: Scope) -> Self {
         let plans = dataset.pending.plan(objects, scope).into_iter();
-        let (changes, commits): (Vec<_>, _) = plans.map(|plan| (plan.change, plan.finished)).unzip();
+        let (changes, commits): (Vec<_>, _) =
+            plans.map(|plan| (plan.change, plan.finished)).unzip();
         let results = Results {
             is_finished: vec![false; changes.len()],
             first_error: None,
@@ -131,7 +132,10 @@ impl<'a> Batch<'a> {
         self.announcement = Some(Announcement::of_edit(&latest, boxes)?);
         note_written();
         let rewritten = rewrite(dataset, &self.changes, self);
-        let announced = self.announcement.take().map_or(Ok(()), Announcement::finish);
+        let announced = self
+            .announcement
+            .take()
+            .map_or(Ok(()), Announcement::finish);
         dataset.metadata.renew_evidence(&*latest);
         note_written();
         rewritten.and(announced)

@@ -76,11 +76,7 @@ struct Found {
 }
 
 impl<'a> Recovery<'a> {
-    pub(super) fn new(
-        engine: &'a Arc<Engine>,
-        policy: Held,
-        own: Option<Location>,
-    ) -> Self {
+    pub(super) fn new(engine: &'a Arc<Engine>, policy: Held, own: Option<Location>) -> Self {
         Self {
             engine,
             policy,
@@ -198,7 +194,8 @@ impl<'a> Recovery<'a> {
             Continuity::Grown => array.description().object_grid().is_some(),
             Continuity::Recreated | Continuity::Unknown => false,
         };
-        let can_apply = self.policy == Held::Apply && array.description().dtype.name() == entry.dtype;
+        let can_apply =
+            self.policy == Held::Apply && array.description().dtype.name() == entry.dtype;
         if !is_same && !can_apply {
             if array.description().fingerprint() != entry.fingerprint {
                 fail!(
@@ -306,7 +303,9 @@ impl<'a> Recovery<'a> {
         for ((object, pieces), (published, base)) in objects.into_iter().zip(verdicts) {
             // Once the object has been written again, the store can no longer show this.
             if let Ok(Some(Base::Version(version))) = &base
-                && pieces.iter().any(|piece| published.contains(piece.commit.time))
+                && pieces
+                    .iter()
+                    .any(|piece| published.contains(piece.commit.time))
             {
                 let replaced = Replaced {
                     dataset: number,

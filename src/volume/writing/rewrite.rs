@@ -73,7 +73,11 @@ pub(super) trait Progress: Sync {
 
 /// Makes `changes`, which are sorted by object. One that fails does not hold up the others, and is
 /// told to `progress`. An error here means that none was tried.
-pub(super) fn rewrite(dataset: &Dataset, changes: &[Change], progress: &dyn Progress) -> Result<()> {
+pub(super) fn rewrite(
+    dataset: &Dataset,
+    changes: &[Change],
+    progress: &dyn Progress,
+) -> Result<()> {
     let (settings, target) = (&dataset.engine.settings, dataset.metadata.current());
     let threads = settings.threads.max(1);
     let chunk_bytes = target.description().chunk_bytes() as u64;

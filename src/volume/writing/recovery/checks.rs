@@ -23,7 +23,11 @@ pub(super) fn find(entry: &DatasetEntry) -> Result<(Origin, Arc<dyn Array>)> {
         match source.node(&path)? {
             Some(Node::Array(array)) => Ok((Origin { source, path }, array)),
             Some(Node::Broken(error)) => Err(error),
-            _ => fail!(NotFound, "{}/{path} is no longer a dataset", source.address()),
+            _ => fail!(
+                NotFound,
+                "{}/{path} is no longer a dataset",
+                source.address()
+            ),
         }
     };
     let Some(identity) = &entry.identity else {
@@ -45,7 +49,11 @@ pub(super) fn find(entry: &DatasetEntry) -> Result<(Origin, Arc<dyn Array>)> {
     open(Source::open_location(real), "").or(found)
 }
 
-pub(super) fn check_payload(current: &OpenArray, entry: &CommitEntry, payload: &Payload) -> Result<()> {
+pub(super) fn check_payload(
+    current: &OpenArray,
+    entry: &CommitEntry,
+    payload: &Payload,
+) -> Result<()> {
     let shape = current.description().shape();
     let record_fits = entry.out.as_ref().is_none_or(|(_, start, end)| {
         start.len() == shape.len()
