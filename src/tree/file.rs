@@ -144,9 +144,18 @@ impl FileState {
             (Save::Invalid { flaw, .. }, Role::Voxels { len, .. }) => {
                 *flaw == Flaw::Empty && draft.len() == *len
             }
-            _ => false,
+            _ => self.must_show_the_view(),
         };
         (!is_hidden).then_some(draft)
+    }
+
+    /// Programs read such a file's voxels by another file's header, so the saver's own bytes would
+    /// give them wrong voxels.
+    fn must_show_the_view(&self) -> bool {
+        let (Some(draft), Some(target)) = (&self.draft, self.target()) else {
+            return false;
+        };
+        matches!(draft.save, Save::Journalled { has_holes: false }) && target.file.shares_header()
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -167,14 +176,13 @@ impl FileState {
         (self.draft.as_ref()).is_some_and(|draft| draft.save.is_placeholder())
     }
 
-    /// Whether the draft is journalled, and the file would read the same without it.
+    /// Whether the draft is journalled, and the file reads the same without it.
     pub(super) fn draft_adds_nothing(&self) -> bool {
         let (Some(draft), Some(target)) = (&self.draft, self.target()) else {
             return false;
         };
-        matches!(draft.save, Save::Journalled { .. })
-            && target.file.is_raw()
-            && target.file.extents(0..0).is_some()
+        let is_plain = target.file.is_raw() && target.file.extents(0..0).is_some();
+        (is_plain && matches!(draft.save, Save::Journalled { .. })) || self.must_show_the_view()
     }
 
     /// What makes a file exist in an `out` folder before it has a record.

@@ -188,7 +188,8 @@ def test_bytes_and_labels_come_back_from_mrc_tools(tmp_path, scan):
     by_mrcfile_mmap(scan / "volume.mrc", scan.edit())
     write(scan / "z0001.mrc", scan.edit(1))
     by_itk(scan / "z0002.mrc", scan.edit(2).astype("uint16"))
-    by_itk(scan / "z0000.mrc", ~scan.voxels[0])
+    with pytest.raises(RuntimeError, match="Could not write"):
+        by_itk(scan / "z0000.mrc", ~scan.voxels[0])
     scan.kept("z0000.mrc", "mode 0.*save it as uint16")
     run("cp", write(tmp_path / "wide.mrc", np.full(SHAPE[1:], 256, "uint16")), scan / "z0003.mrc", status=1)
     scan.kept("z0003.mrc", "256")
