@@ -28,7 +28,7 @@ pub(crate) use channel::Channel;
 pub(crate) use chunking::{choose_chunk, choose_halving, choose_shard, spatial_axes};
 pub(crate) use dtype::Dtype;
 pub(crate) use grid::Grid;
-pub(crate) use lattice::{Lattice, Run};
+pub(crate) use lattice::{Lattice, Run, gcd};
 pub(crate) use placement::{Placement, fill};
 pub(crate) use region::{Position, Region, element_count, flat_range_to_regions};
 pub(crate) use schedule::Parts;

@@ -8,13 +8,14 @@ mod downsample;
 mod growth;
 mod images;
 mod import;
+mod input;
 mod layer;
 mod names;
 mod numbers;
 mod pending;
 mod reduce;
-mod slabs;
 mod stack;
+mod transfer;
 mod work;
 
 pub(crate) use create::{Create, create};

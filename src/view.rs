@@ -28,6 +28,7 @@ mod statistics;
 mod term;
 mod typo;
 mod values;
+mod whole;
 mod worklist;
 
 use std::sync::Arc;
@@ -45,6 +46,7 @@ use layout::Layout;
 pub(crate) use layout::Unfinished;
 use term::Term;
 use values::Values;
+pub(crate) use whole::WholeView;
 
 /// What a name in a view's folder stands for.
 pub(crate) enum Entry {

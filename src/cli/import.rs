@@ -8,16 +8,23 @@ use super::output;
 use super::units::parse_size;
 use crate::error::{Result, fail};
 use crate::ingest::{Import, Method, Pattern, Resources, Share, import};
+use crate::view::View;
 
-/// Turn image files into a chunked, multiscale image
+/// Copy image files, or any dataset that can be mounted, into a chunked, multiscale image
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  slicefs import sections/ em.zarr --voxel-size 40nm,8nm,8nm")]
+#[command(after_help = "Examples:
+  slicefs import sections/ em.zarr --voxel-size 40nm,8nm,8nm
+  slicefs import brain.ims brain.zarr
+  slicefs import scan.zarr/0 part.zarr --view z_100..200 --chunks 64")]
 pub(super) struct Args {
-    /// A folder of images, several files, or one file of many pages
-    #[arg(required = true)]
-    images: Vec<PathBuf>,
+    /// A folder of images, several files, one file of many pages, or a path or URL of a dataset
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<PathBuf>,
     /// A path or URL for the store
     dest: String,
+    /// Import this view of the dataset, such as z_100..200+as_uint8
+    #[arg(long, value_name = "TERMS", value_parser = parse_view, conflicts_with = "pattern")]
+    view: Option<String>,
     /// Take axes from the file names, such as 't{t}_c{c}_z{z}'
     #[arg(long, value_parser = Pattern::parse)]
     pattern: Option<Pattern>,
@@ -67,18 +74,15 @@ impl Memory {
     }
 }
 
+fn parse_view(terms: &str) -> Result<String> {
+    View::check_terms(terms)?;
+    Ok(terms.to_owned())
+}
+
 fn parse_mag(text: &str) -> Result<[u64; 3]> {
-    let factor = |text: &str| {
-        text.parse()
-            .ok()
-            .filter(|factor| (1..=1024).contains(factor))
-    };
-    match text
-        .split('-')
-        .map(factor)
-        .collect::<Option<Vec<u64>>>()
-        .as_deref()
-    {
+    let factor = |text: &str| text.parse().ok().filter(|it| (1..=1024).contains(it));
+    let factors: Option<Vec<u64>> = text.split('-').map(factor).collect();
+    match factors.as_deref() {
         Some(&[factor]) => Ok([factor; 3]),
         Some(&[x, y, z]) => Ok([x, y, z]),
         _ => fail!(
@@ -90,7 +94,8 @@ fn parse_mag(text: &str) -> Result<[u64; 3]> {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let options = Import {
-        images: args.images,
+        sources: args.sources,
+        view: args.view,
         dest: args.dest,
         pattern: args.pattern,
         pad: args.pad,

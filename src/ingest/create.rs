@@ -58,7 +58,7 @@ pub(crate) fn create(options: &Create) -> Result<String> {
 
     if !dest.is_free() {
         if options.overwrite {
-            dest.clear(&image)?;
+            dest.clear(&image, &[])?;
         } else {
             check_room_to_append(options, &dest, &image)?;
         }
@@ -226,7 +226,7 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
 }
 
 /// WKW and precomputed state an origin as a number of voxels.
-fn place_on_grid(axis: &mut Axis, format: Format) -> Result<()> {
+pub(super) fn place_on_grid(axis: &mut Axis, format: Format) -> Result<()> {
     if let Some(scale) = axis.scale.as_ref().filter(|scale| scale.centre != 0.0) {
         let voxels = scale.centre / scale.step;
         axis.voxel_offset = (voxels + SLACK).floor() as i64;

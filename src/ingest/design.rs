@@ -34,7 +34,7 @@ impl Length {
 }
 
 /// Each field is the flag of that name, which `slicefs create --help` explains.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Design {
     pub(crate) format: Option<Format>,
     pub(crate) dtype: Option<Dtype>,

@@ -1,19 +1,22 @@
 //! The place that `create` and `import` write to, and the record of an import there.
 //!
 //! `.slicefs/import/record.json` is written before any voxel. `.slicefs/import/done/<slab>-<stamp>`
-//! follows each slab, and holds its largest id; the stamp stands for the files it was made from.
+//! is the *mark* that follows each slab, and holds its largest id. The stamp stands for the files
+//! or the stored objects that the slab was made from.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::design::Design;
+use super::images::find_image;
 use super::layer::Layer;
-use crate::error::{Error, Result, error, fail};
+use crate::error::{Error, Kind, Result, error, fail};
 use crate::format::create::{Documents, Format, IMPORT_RECORD, NewImage, layer_names};
-use crate::format::{Node, Source, json};
-use crate::storage::{self, Part, Storage, Version, join};
+use crate::format::{Array, Node, Source, json};
+use crate::storage::{self, Location, Part, Storage, Version, join};
 
 const RECORD_VERSION: u64 = 1;
 const RECORDS: &str = ".slicefs/import";
@@ -26,8 +29,11 @@ pub(super) struct Record {
     pub(super) request: String,
     /// The number of sections that the image had, if the import adds to them.
     pub(super) grows_from: Option<u64>,
-    /// The stamp of all the files, once they are in. Parts that start late or run again go by it.
+    /// The stamp of the whole input, once it is in. Parts that start late or run again go by it.
     pub(super) finished: Option<u32>,
+    /// The finest level is finished, and the import has gone on to the coarser ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) lacks_levels: bool,
 }
 
 impl Record {
@@ -37,7 +43,31 @@ impl Record {
             request,
             grows_from,
             finished: None,
+            lacks_levels: false,
         }
+    }
+}
+
+/// Says that a slab is stored, and was made from the input that has this stamp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mark {
+    pub(super) slab: u64,
+    pub(super) stamp: u32,
+}
+
+impl Mark {
+    /// Every mark that a slab can have.
+    pub(super) fn all_of(slab: u64) -> RangeInclusive<Self> {
+        let with = |stamp| Self { slab, stamp };
+        with(0)..=with(u32::MAX)
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        let (slab, stamp) = name.split_once('-')?;
+        Some(Self {
+            slab: slab.parse().ok()?,
+            stamp: u32::from_str_radix(stamp, 16).ok()?,
+        })
     }
 }
 
@@ -87,7 +117,8 @@ impl Destination {
             None if named.is_unfinished() => return Err(named.occupied()),
             None => fail!(
                 Usage,
-                "{}: --layer needs --format wkw, or a Zarr or N5 store to add to; make that first, without --layer",
+                "{}: --layer needs --format wkw, or a Zarr or N5 store to add to; make that \
+                 first, without --layer",
                 named.address()
             ),
             Some(format) if format != new_format => {
@@ -130,19 +161,17 @@ impl Destination {
                 .list(&root)?
                 .iter()
                 .all(|entry| is_litter(&entry.name));
-        let format = Format::of_store(&*storage, &root);
+        let mut format = Format::of_store(&*storage, &root);
         let record_version = storage
             .stat(&join(&root, IMPORT_RECORD))?
             .map(|stat| stat.version);
         let record = read_record(&*storage, &root)?;
-        let format =
-            format.or_else(|| Format::of_store(&*storage, &root).filter(|_| record.is_some()));
-        if !is_empty
-            && format.is_none()
-            && record
-                .as_ref()
-                .is_none_or(|record| record.finished.is_some())
-        {
+        if format.is_none() && record.is_some() {
+            // Another part may have finished meanwhile.
+            format = Format::of_store(&*storage, &root);
+        }
+        let is_unfinished = record.as_ref().is_some_and(|it| it.finished.is_none());
+        if !is_empty && format.is_none() && !is_unfinished {
             fail!(
                 Exists,
                 "{address}: it is neither empty nor a store, and is left alone; choose another DEST"
@@ -184,12 +213,14 @@ impl Destination {
             };
             error!(
                 Exists,
-                "{address}: it holds an unfinished import of other files or with other options; run that again to finish it, or give {remedy}"
+                "{address}: it holds an unfinished import of other files or with other options; \
+                 run that again to finish it, or give {remedy}"
             )
         } else {
             error!(
                 Exists,
-                "{address}: it already holds data; give --append to add to it, or --overwrite to replace it"
+                "{address}: it already holds data; give --append to add to it, or --overwrite to \
+                 replace it"
             )
         }
     }
@@ -203,13 +234,24 @@ impl Destination {
         layer_names(&*self.storage, &self.root)
     }
 
+    /// The finest level of the image that is there; in a webKnossos dataset, of `layer`.
+    pub(super) fn image(&self, layer: &str) -> Result<Arc<dyn Array>> {
+        let key = if self.new_format.lists_layers() {
+            join(&self.root, layer)
+        } else {
+            self.root.clone()
+        };
+        find_image(&Source::at(self.storage.clone(), key))
+    }
+
     fn has_layer_besides(&self, name: &str) -> Result<bool> {
         Ok(self.layers()?.iter().any(|other| other != name))
     }
 
     /// Makes way for `image`; in a webKnossos dataset with other layers, by deleting only its own.
     /// The record that this leaves keeps a half-deleted store from passing for a whole one.
-    pub(super) fn clear(&mut self, image: &NewImage) -> Result<()> {
+    /// It refuses to delete any of `inputs`.
+    pub(super) fn clear(&mut self, image: &NewImage, inputs: &[Location]) -> Result<()> {
         if let Some(Node::Array(array)) =
             Source::at(self.storage.clone(), self.root.clone()).node("")?
             && array.description().pyramid.is_some()
@@ -221,6 +263,8 @@ impl Destination {
             );
         }
         let has_others = image.format.lists_layers() && self.has_layer_besides(&image.layer)?;
+        let layer = join(&self.root, &image.layer);
+        self.check_spares(if has_others { &layer } else { &self.root }, inputs)?;
         // Nothing is deleted for an image that cannot be made.
         let trial = if has_others {
             self.root.clone()
@@ -229,9 +273,9 @@ impl Destination {
         };
         image.describe(&mut Documents::new(&*self.storage), &trial)?;
         self.begin(Record::new(String::new(), None))?;
-        self.forget_done()?;
+        self.forget_marks()?;
         if has_others {
-            return self.storage.delete_tree(&join(&self.root, &image.layer));
+            return self.storage.delete_tree(&layer);
         }
         // Metadata goes first.
         let mut entries = self.storage.list(&self.root)?;
@@ -248,6 +292,25 @@ impl Destination {
         Ok(())
     }
 
+    fn check_spares(&self, deleted: &str, inputs: &[Location]) -> Result<()> {
+        let deleted = self.storage.location(deleted)?;
+        for input in inputs {
+            if input.endpoint == deleted.endpoint
+                && let Some(rest) = input
+                    .address
+                    .strip_prefix(deleted.address.trim_end_matches('/'))
+                && (rest.is_empty() || rest.starts_with('/'))
+            {
+                fail!(
+                    Invalid,
+                    "{input}: --overwrite would delete it, as it lies in DEST; move it out, or \
+                     choose another DEST"
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// Stores `record`, unless another part has just stored the same.
     pub(super) fn begin(&mut self, record: Record) -> Result<()> {
         let bytes = format!("{:#}\n", serde_json::json!(record));
@@ -256,7 +319,7 @@ impl Destination {
             self.record_version.as_ref(),
             bytes.as_bytes(),
         ) {
-            Err(error) if error.kind() == crate::error::Kind::Conflict => {
+            Err(error) if error.kind() == Kind::Conflict => {
                 let theirs = read_record(&*self.storage, &self.root)?;
                 if theirs.is_none_or(|theirs| theirs.request != record.request) {
                     fail!(
@@ -272,53 +335,57 @@ impl Destination {
         Ok(())
     }
 
-    /// The names of the slabs that are done.
-    pub(super) fn done(&self) -> Result<BTreeSet<String>> {
-        Ok(self
-            .storage
-            .list(&join(&self.root, DONE))?
-            .into_iter()
-            .map(|entry| entry.name)
-            .collect())
-    }
-
-    pub(super) fn mark_done(&self, name: &str, largest_id: u64) -> Result<()> {
-        self.storage.put(
-            &join(&join(&self.root, DONE), name),
-            largest_id.to_string().as_bytes(),
+    fn key_of(&self, mark: Mark) -> String {
+        join(
+            &self.root,
+            &format!("{DONE}/{}-{:08x}", mark.slab, mark.stamp),
         )
     }
 
-    /// `None` if another part has finished the import and taken the mark away.
-    pub(super) fn largest_id(&self, name: &str) -> Result<Option<u64>> {
-        let mark = self.storage.get(
-            &join(&join(&self.root, DONE), name),
-            Part::Whole { at_most: 32 },
-        )?;
-        Ok(mark.and_then(|mark| serde_json::from_slice(&mark.bytes).ok()))
+    pub(super) fn marks(&self) -> Result<BTreeSet<Mark>> {
+        let entries = self.storage.list(&join(&self.root, DONE))?;
+        let names = entries.iter().map(|entry| &*entry.name);
+        Ok(names.filter_map(Mark::from_name).collect())
     }
 
-    pub(super) fn forget_done(&self) -> Result<()> {
+    pub(super) fn add_mark(&self, mark: Mark, largest_id: u64) -> Result<()> {
+        self.storage
+            .put(&self.key_of(mark), largest_id.to_string().as_bytes())
+    }
+
+    /// `None` if another part has finished the import and taken the mark away.
+    pub(super) fn largest_id(&self, mark: Mark) -> Result<Option<u64>> {
+        let stored = self
+            .storage
+            .get(&self.key_of(mark), Part::Whole { at_most: 32 })?;
+        Ok(stored.and_then(|stored| serde_json::from_slice(&stored.bytes).ok()))
+    }
+
+    pub(super) fn forget_mark(&self, mark: Mark) -> Result<()> {
+        self.storage.delete(&self.key_of(mark))
+    }
+
+    pub(super) fn forget_marks(&self) -> Result<()> {
         self.storage.delete_tree(&join(&self.root, DONE))
     }
 
     pub(super) fn was_finished_elsewhere(&self) -> Result<bool> {
-        Ok(read_record(&*self.storage, &self.root)?.is_none_or(|record| record.finished.is_some()))
+        let record = read_record(&*self.storage, &self.root)?;
+        Ok(record.is_none_or(|record| record.finished.is_some()))
+    }
+
+    /// Keeps the record, so that the same command goes on with the coarser levels.
+    pub(super) fn finish_finest_level(&self) -> Result<()> {
+        self.record_finish(0, true)?;
+        self.forget_marks()
     }
 
     /// The record is kept only with a `stamp`.
     pub(super) fn finish(&self, stamp: Option<u32>) -> Result<()> {
-        let Some(record) = &self.record else {
+        if self.record.is_none() {
             return Ok(());
-        };
-        let record = serde_json::json!(Record {
-            finished: stamp.or(Some(0)),
-            ..record.clone()
-        });
-        self.storage.put(
-            &join(&self.root, IMPORT_RECORD),
-            format!("{record:#}\n").as_bytes(),
-        )?;
+        }
+        self.record_finish(stamp.unwrap_or(0), false)?;
         let needless = if stamp.is_some() {
             DONE
         } else if self.storage.list(&join(&self.root, ".slicefs"))?.len() == 1 {
@@ -327,6 +394,19 @@ impl Destination {
             RECORDS
         };
         self.storage.delete_tree(&join(&self.root, needless))
+    }
+
+    fn record_finish(&self, stamp: u32, lacks_levels: bool) -> Result<()> {
+        let Some(record) = self.record.clone() else {
+            return Ok(());
+        };
+        let record = serde_json::json!(Record {
+            finished: Some(stamp),
+            lacks_levels,
+            ..record
+        });
+        let key = join(&self.root, IMPORT_RECORD);
+        self.storage.put(&key, format!("{record:#}\n").as_bytes())
     }
 }
 

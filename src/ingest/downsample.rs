@@ -65,6 +65,25 @@ pub(crate) fn downsample(
     Ok(())
 }
 
+/// `downsample` for the one image whose finest level this is.
+pub(super) fn build_levels(
+    finest: &Arc<dyn Array>,
+    method: Option<Method>,
+    resources: &Resources,
+    report: &mut dyn FnMut(String) -> Result<()>,
+) -> Result<()> {
+    let options = Downsample {
+        method,
+        ..Downsample::default()
+    };
+    let workplace = Workplace {
+        resources,
+        engine: None,
+    };
+    Run::new(finest, &options, workplace, report)?.all_levels()?;
+    Ok(())
+}
+
 /// What `mount --downsample` does: `downsample --stale` for the pyramid that `level` belongs to.
 /// Says whether all its levels are then up to date.
 pub(crate) fn refresh_levels(engine: &Arc<Engine>, level: &Arc<dyn Array>) -> Result<bool> {

@@ -43,24 +43,19 @@ pub(super) fn clear_gap(
     let Some(objects) = description.object_grid().filter(|_| !sections.is_empty()) else {
         return Ok(());
     };
-    let mut gap = Region::whole(description.shape());
-    (gap.start[z], gap.end[z]) = (sections.start, sections.end);
+    let gap = Region::whole(description.shape()).with_range(z, sections);
     let volume = resources.volume(array.clone());
     for object in array.stored_objects()?.unwrap_or_default() {
         let Some(mut plane) = objects.region(&object).intersect(&gap) else {
             continue;
         };
-        let depth = plane.start[z]..plane.end[z];
-        let mut voxels =
-            buffer(plane.count() / (depth.end - depth.start) * description.fill.len() as u64)?;
-        let empty = Bytes::from(
-            description
-                .fill
-                .repeat(voxels.len() / description.fill.len()),
-        );
+        let depth = plane.range(z);
+        let plane_voxels = plane.count() / (depth.end - depth.start);
+        let mut voxels = buffer(plane_voxels * description.fill.len() as u64)?;
+        let empty = Bytes::from(description.fill.repeat(plane_voxels as usize));
         let mut patches = Vec::new();
-        for at in depth {
-            (plane.start[z], plane.end[z]) = (at, at + 1);
+        for section in depth {
+            plane = plane.with_range(z, section..section + 1);
             let selection = Selection::of_region(&plane);
             volume.read(&selection, &mut voxels)?;
             if voxels != empty {

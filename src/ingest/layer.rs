@@ -8,7 +8,6 @@ use super::images::own_image;
 use crate::error::{Result, fail};
 use crate::format::create::{Format, Layers, NewImage};
 use crate::format::{Array, Node, Source};
-use crate::index::Axis;
 use crate::storage::{Storage, join};
 
 pub(super) struct Layer {
@@ -32,7 +31,8 @@ impl Layer {
         let Layers::Groups(layer_key) = format.layers else {
             fail!(
                 Usage,
-                "{address}: a {0} store is one layer; leave --layer out, and give a new DEST beside it with --format {0}",
+                "{address}: a {0} store is one layer; leave --layer out, and give a new DEST \
+                 beside it with --format {0}",
                 format.name()
             );
         };
@@ -42,13 +42,12 @@ impl Layer {
                 "{address}: it is a dataset, which has no layers; give the group above it as DEST"
             );
         }
-        if name == "labels"
-            || name
-                .strip_prefix('s')
-                .unwrap_or(name)
-                .parse::<u64>()
-                .is_ok()
-        {
+        let is_level = name
+            .strip_prefix('s')
+            .unwrap_or(name)
+            .parse::<u64>()
+            .is_ok();
+        if name == "labels" || is_level {
             fail!(
                 Usage,
                 "{} keeps the name {name} for a part of an image; choose another --layer",
@@ -82,24 +81,20 @@ impl Layer {
         let Some(host) = self.host.as_ref().map(|host| host.description()) else {
             return;
         };
-        let in_host = |axis: &Axis| host.axes.iter().position(|other| other.name == axis.name);
-        let shared = image
-            .axes
-            .iter()
-            .enumerate()
-            .filter(|(_, axis)| matches!(&*axis.name, "z" | "y" | "x"));
-        let Some(shared) = shared
-            .map(|(own, axis)| Some((own, in_host(axis)?)))
-            .collect::<Option<Vec<_>>>()
-        else {
-            return;
-        };
-        let fits = |&(own, other): &(usize, usize)| {
-            image.mag[own] == 1
-                && (image.axes[own].name == "z" || image.shape[own] == host.shape()[other])
-        };
-        if !shared.iter().all(fits) {
-            return;
+        // The number of each spatial axis in the image, and in the host.
+        let mut shared = Vec::new();
+        for (own, axis) in image.axes.iter().enumerate() {
+            if !matches!(&*axis.name, "z" | "y" | "x") {
+                continue;
+            }
+            let Some(other) = host.axes.iter().position(|it| it.name == axis.name) else {
+                return;
+            };
+            let differs = axis.name != "z" && image.shape[own] != host.shape()[other];
+            if differs || image.mag[own] != 1 {
+                return;
+            }
+            shared.push((own, other));
         }
         let takes_scale = shared
             .iter()
@@ -115,9 +110,9 @@ impl Layer {
             }
             if takes_chunks {
                 image.chunk[own] = host.grid.cell[other];
-            }
-            if let (true, Some(shard), Some(objects)) = (takes_chunks, &mut image.shard, &objects) {
-                shard[own] = objects.cell[other];
+                if let (Some(shard), Some(objects)) = (&mut image.shard, &objects) {
+                    shard[own] = objects.cell[other];
+                }
             }
         }
     }

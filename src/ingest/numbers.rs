@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use half::f16;
 
-use crate::error::{Result, error};
+use crate::error::{Result, fail};
 use crate::index::Dtype;
 use crate::view::number::{Conversion, to_floats};
 
@@ -38,7 +38,8 @@ macro_rules! integers {
             false
         }
         fn mean(values: &[Self]) -> Self {
-            let (sum, count) = (values.iter().map(|&value| <$sum>::from(value)).sum::<$sum>(), values.len() as $sum);
+            let sum: $sum = values.iter().map(|&value| <$sum>::from(value)).sum();
+            let count = values.len() as $sum;
             let (floor, rest) = (sum.div_euclid(count), sum.rem_euclid(count));
             (floor + <$sum>::from(2 * rest + (floor & 1) > count)) as Self
         }
@@ -56,7 +57,8 @@ macro_rules! floats {
             <$type>::is_nan(self)
         }
         fn mean(values: &[Self]) -> Self {
-            $round(values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64)
+            let sum: f64 = values.iter().map(|&value| f64::from(value)).sum();
+            $round(sum / values.len() as f64)
         }
     })+};
 }
@@ -65,8 +67,8 @@ floats!(f16: f16::from_f64, f32: |value| value as f32, f64: std::convert::identi
 /// Evaluates `$body` with `$T` as the type of `$dtype`; bool is `u8`, and complex gives `$complex`.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr, $complex:expr) => {
-        with_number!(@ $dtype, $T, $body, $complex, Bool u8, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32,
-            I64 i64, F16 half::f16, F32 f32, F64 f64)
+        with_number!(@ $dtype, $T, $body, $complex, Bool u8, U8 u8, U16 u16, U32 u32, U64 u64,
+            I8 i8, I16 i16, I32 i32, I64 i64, F16 half::f16, F32 f32, F64 f64)
     };
     (@ $dtype:expr, $T:ident, $body:expr, $complex:expr, $($name:ident $type:ty),+) => {
         match $dtype {
@@ -84,53 +86,60 @@ pub(super) use with_number;
 /// and only to another float.
 pub(super) fn convert(from: Dtype, source: &[u8], to: Dtype, target: &mut [u8]) -> Result<()> {
     const PIECE: usize = 1 << 16;
-    let conversion = Conversion::new(from, to).map_err(|_| {
-        error!(
+    if from == to {
+        target.copy_from_slice(source);
+        return Ok(());
+    }
+    let Ok(conversion) = Conversion::new(from, to) else {
+        fail!(
             Unsupported,
             "{from} cannot become {to}; choose another --dtype"
-        )
-    })?;
-    for (source, target) in source
-        .chunks(PIECE * from.size())
-        .zip(target.chunks_mut(PIECE * to.size()))
-    {
-        let outcome = if conversion.is_lossless() {
+        );
+    };
+    let pieces = source.chunks(PIECE * from.size());
+    for (source, target) in pieces.zip(target.chunks_mut(PIECE * to.size())) {
+        let refused = if conversion.is_lossless() {
             conversion.run(source, target);
-            Ok(())
+            None
         } else if from.kind() == to.kind() && matches!(to.kind(), 'f' | 'c') {
             conversion.run(source, target);
-            let most = if to == Dtype::F16 {
-                f16::MAX.to_f64()
-            } else {
-                f32::MAX.into()
-            };
-            let beyond = to_floats(from, source)
-                .into_iter()
-                .find(|value| value.is_finite() && value.abs() > most);
-            beyond.map_or(Ok(()), |value| Err(format!("{value:e}")))
+            first_overflow(from, source, to).map(|value| format!("{value:e}"))
         } else {
-            conversion.run_exactly(source, target)
+            conversion.run_exactly(source, target).err()
         };
-        outcome.map_err(|value| {
-            error!(
+        if let Some(value) = refused {
+            fail!(
                 Invalid,
                 "{to} cannot hold the value {value}; choose another --dtype"
-            )
-        })?;
+            );
+        }
     }
     Ok(())
+}
+
+/// The first finite value that would be infinite in the narrower float type `to`.
+fn first_overflow(from: Dtype, voxels: &[u8], to: Dtype) -> Option<f64> {
+    let most = match to {
+        Dtype::F16 => f16::MAX.to_f64(),
+        _ => f32::MAX.into(),
+    };
+    let mut values = to_floats(from, voxels).into_iter();
+    values.find(|value| value.is_finite() && value.abs() > most)
+}
+
+/// One voxel as text that parses to exactly its value. `None` for a complex one.
+pub(super) fn to_text(dtype: Dtype, voxel: &[u8]) -> Option<String> {
+    if dtype.kind() == 'f' {
+        return to_floats(dtype, voxel).first().map(f64::to_string);
+    }
+    with_number!(dtype, T => Some(T::load(voxel).to_string()), None)
 }
 
 /// The largest of some object ids.
 pub(super) fn largest(dtype: Dtype, voxels: &[u8]) -> u64 {
     fn of<T: Number>(voxels: &[u8]) -> Option<u64> {
-        voxels
-            .chunks_exact(size_of::<T>())
-            .map(T::load)
-            .max_by(T::order)?
-            .to_string()
-            .parse()
-            .ok()
+        let values = voxels.chunks_exact(size_of::<T>()).map(T::load);
+        values.max_by(T::order)?.to_string().parse().ok()
     }
     with_number!(dtype, T => of::<T>(voxels), None).unwrap_or(0)
 }

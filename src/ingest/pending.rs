@@ -22,25 +22,14 @@ pub(super) type Change<'a> = &'a dyn Fn(&mut Documents) -> Result<String>;
 pub(super) fn preview(storage: &Arc<dyn Storage>, change: Change) -> Result<Arc<dyn Array>> {
     let mut documents = Documents::new(&**storage);
     let key = change(&mut documents)?;
-    let documents = documents
-        .into_edits()
-        .into_iter()
-        .map(|edit| (edit.key, edit.bytes.into()))
-        .collect();
-    let array = open_array(
-        Arc::new(Pending {
-            storage: storage.clone(),
-            documents,
-        }),
-        &key,
-    )?;
-    check_writable(&*array)?;
-    Ok(array)
-}
-
-pub(super) fn check_writable(array: &dyn Array) -> Result<()> {
+    let edits = documents.into_edits().into_iter();
+    let pending: Arc<dyn Storage> = Arc::new(Pending {
+        storage: storage.clone(),
+        documents: edits.map(|edit| (edit.key, edit.bytes.into())).collect(),
+    });
+    let array = Source::open_key(&pending, &key)?;
     array.sink()?;
-    Ok(())
+    Ok(array)
 }
 
 /// Stores `change`, keeping whatever others have changed since.
@@ -57,10 +46,6 @@ pub(super) fn publish(storage: &dyn Storage, change: Change) -> Result<()> {
         }
         record_creation(storage, &key)
     })
-}
-
-pub(super) fn open_array(storage: Arc<dyn Storage>, key: &str) -> Result<Arc<dyn Array>> {
-    Source::open_key(&storage, key)
 }
 
 /// The objects of `old` that `new` names otherwise. Hub and precomputed put an edge chunk's extent

@@ -33,32 +33,35 @@ impl Resources {
         self.settings.cache_bytes / 4
     }
 
-    /// How many threads may each hold `bytes`.
+    /// How many threads may each hold `bytes`, up to one for each core.
     pub(super) fn threads(&self, bytes: u64) -> usize {
-        (self.quarter() / bytes.max(1)).clamp(1, self.settings.threads.max(1) as u64) as usize
+        self.threads_up_to(self.settings.threads.max(1), bytes)
     }
 
+    pub(super) fn threads_up_to(&self, most: usize, bytes: u64) -> usize {
+        (self.quarter() / bytes.max(1)).clamp(1, most as u64) as usize
+    }
+
+    /// For work that uses no chunk twice, where a cache beyond the objects in hand would only fill up.
     pub(super) fn volume(&self, array: Arc<dyn Array>) -> Arc<Volume> {
-        // No chunk is used twice, so a cache beyond the objects in hand would only fill up.
         let description = array.description();
-        let chunks = description
-            .chunks_per_object
-            .iter()
-            .flatten()
-            .product::<u64>()
-            .max(8 * self.settings.threads as u64);
-        let enough = chunks
-            .saturating_mul(4 * description.chunk_bytes() as u64)
-            .max(64 << 20);
-        let (cache_bytes, spill_dir) =
-            (enough.min(self.quarter()), self.settings.spill_dir.clone());
-        Engine::new(Settings {
+        let per_object: u64 = description.chunks_per_object.iter().flatten().product();
+        let chunks = per_object.max(8 * self.settings.threads as u64);
+        let enough = chunks.saturating_mul(4 * description.chunk_bytes() as u64);
+        self.volume_within(array, enough.max(64 << 20).min(self.quarter()))
+    }
+
+    /// For reads that come back to the same chunks.
+    pub(super) fn cached(&self, array: Arc<dyn Array>) -> Arc<Volume> {
+        self.volume_within(array, self.quarter())
+    }
+
+    fn volume_within(&self, array: Arc<dyn Array>, cache_bytes: u64) -> Arc<Volume> {
+        let settings = Settings {
             cache_bytes,
-            spill_dir,
-            refresh: None,
-            ..self.settings
-        })
-        .volume(array)
+            ..self.settings.clone()
+        };
+        Engine::new(settings).volume(array)
     }
 
     /// A file with no name, so that it goes however the process ends.
@@ -88,15 +91,13 @@ impl std::str::FromStr for Share {
     type Err = crate::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text
-            .split_once('/')
-            .map(|(number, count)| (number.parse(), count.parse()))
+        if let Some((number, count)) = text.split_once('/')
+            && let (Ok(number), Ok(count)) = (number.parse(), count.parse())
+            && (1..=count).contains(&number)
         {
-            Some((Ok(number), Ok(count))) if (1..=count).contains(&number) => {
-                Ok(Self { number, count })
-            }
-            _ => fail!(Usage, "write K/N with K from 1 to N, such as 2/8"),
+            return Ok(Self { number, count });
         }
+        fail!(Usage, "write K/N with K from 1 to N, such as 2/8")
     }
 }
 

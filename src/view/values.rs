@@ -49,7 +49,7 @@ impl Step {
 }
 
 /// Reads stored voxels: those of the dataset, or of one of its levels.
-pub(super) type ReadStored<'a> = &'a dyn Fn(&Selection, &mut [u8]) -> Result<()>;
+pub(crate) type ReadStored<'a> = &'a dyn Fn(&Selection, &mut [u8]) -> Result<()>;
 
 /// In what ways some stored voxels are shown as other values than they have.
 #[derive(Clone, Copy, Default)]

@@ -1,6 +1,7 @@
 """HDF5 files that h5py writes read as h5py reads them."""
 
 import os
+import zlib
 
 import h5py
 import hdf5plugin
@@ -80,9 +81,10 @@ def test_long_indexes_with_pages_that_were_never_written(tmp_path, mount):
             assert read_volume(mounted / name / f"y_{place}..{place + 1}").tolist() == [[value] * 2], (name, place)
 
 
-def test_rarer_layouts_and_types(tmp_path, mount):
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_rarer_layouts_and_types(tmp_path, mount, libver):
     path = tmp_path / "rare.HDF5"
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", libver=libver) as file:
         file["type"] = np.dtype(">u2")
         file.create_dataset("committed", data=VOLUME, dtype=file["type"])
         file["runs"] = random_volume((2, 1001, 701), "u2")
@@ -96,6 +98,17 @@ def test_rarer_layouts_and_types(tmp_path, mount):
         settings.set_filter(hdf5plugin.LZ4_ID)
         settings.set_deflate(1)
         file.create_dataset("checksum first", data=VOLUME, dcpl=settings)
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset("compact", data=VOLUME, dcpl=settings)
+        settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        settings.set_chunk((4, 4, 5))
+        settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        file.create_dataset("implicit index", data=VOLUME, dcpl=settings)
+        file.create_dataset("single chunk", data=VOLUME, chunks=VOLUME.shape, compression="gzip")
+        masked = file.create_dataset("masked", data=VOLUME, chunks=(1, 10, 12), shuffle=True, compression="gzip")
+        masked.id.write_direct_chunk((1, 0, 0), VOLUME[0].tobytes(), filter_mask=3)
+        masked.id.write_direct_chunk((2, 0, 0), zlib.compress(VOLUME[0].tobytes()), filter_mask=1)
         names = [name for name in file if name != "type"]
     assert_as_h5py(mount(path).path, path, names)
 
@@ -163,6 +176,7 @@ def test_axes_and_voxel_sizes(tmp_path, mount):
             file[name] = np.arange(3)
             file[name].make_scale()
             dimension.attach_scale(file[name])
+        file["scales"].attrs.update(scale_factor=0.01, add_offset=0)
         file["wrong"].attrs.update(element_size_um=[1, -1, 1])
     mounted = mount(tmp_path / "axes.h5")
     labels = info_of(mounted / "labels")
@@ -170,6 +184,7 @@ def test_axes_and_voxel_sizes(tmp_path, mount):
     assert info_of(mounted / "nexus/data")["axes"] == ["rotation_angle", "y", "x"]
     assert info_of(mounted / "nexus/other")["axes"] == ["z", "y", "x"]
     assert info_of(mounted / "scales")["axes"] == ["time", "lat", "lon"]
+    assert "scale_factor of 0.01" in info_of(mounted / "scales")["warning"]
     assert "element_size_um" in info_of(mounted / "wrong")["warning"]
 
 

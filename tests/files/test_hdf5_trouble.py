@@ -3,13 +3,15 @@
 import errno
 import os
 import struct
+import tempfile
+from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
 from support.file_server import serve_files
-from support.harness import random_volume, read_volume, slicefs, wait_until
+from support.harness import Mount, random_volume, read_volume, run, slicefs, wait_until
 from support.hdf5 import assert_unreadable, info_of
 
 VOLUME = random_volume((4, 10, 12), "u2")
@@ -155,3 +157,57 @@ def test_a_crop_of_a_terabyte_fetches_little_more_than_its_chunks(tmp_path, moun
         mounted = mount(f"{server.url}/huge.h5")
         assert (mounted / "data/y_6272..6528+x_1024..1280/z0070.raw").read_bytes() == shown
         assert server.bytes_sent() <= 8 * len(chunk) + (2 << 20)
+
+
+def write_links(path, target):
+    """The dataset of the file `target`, by each kind of link."""
+    write_virtual(path, [target])
+    with h5py.File(path, "r+") as file:
+        file["external"], file["group"] = h5py.ExternalLink(str(target), "data"), h5py.ExternalLink(str(target), "/")
+        file["soft"] = h5py.SoftLink("/external")
+    return [f"{path.name}/{name}/volume.raw" for name in ["data", "external", "group/data", "soft"]]
+
+
+def test_other_users_are_led_to_no_file_outside_the_source(tmp_path, mount):
+    source, private = tmp_path / "source", write(tmp_path / "private.h5")
+    source.mkdir()
+    write(source / "near.h5")
+    (source / "symbolic.h5").symlink_to(private)
+    inside = write_links(source / "inside.h5", "near.h5")
+    outside = []
+    for number, target in enumerate([private, "../private.h5", "symbolic.h5"]):
+        outside += write_links(source / f"outside{number}.h5", target)
+    own, shared = mount(source), mount(source, "--allow-other")
+    for name in inside + outside:
+        assert (own / name).read_bytes() == VOLUME.tobytes()
+    for name in inside:
+        assert (shared / name).read_bytes() == VOLUME.tobytes()
+    for name in outside:
+        with pytest.raises(OSError):
+            (shared / name).read_bytes()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_a_shared_mount_honours_the_mode_of_each_linked_file():
+    def is_read_by_a_stranger(path):
+        stranger = ["setpriv", "--reuid=5003", "--regid=5003", "--clear-groups"]
+        return run(*stranger, "cat", path, status=None, text=False, cwd="/").stdout == VOLUME.tobytes()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        source, mounted = Path(scratch, "source"), Mount(Path(scratch, "mnt"))
+        source.mkdir()
+        names = {}
+        for name, mode in {"open": 0o644, "closed": 0o600}.items():
+            write(source / f"{name}.h5").chmod(mode)
+            names[name] = write_links(source / f"to {name}.h5", f"{name}.h5")
+            (source / f"to {name}.h5").chmod(0o644)
+        for folder in source, source.parent:
+            folder.chmod(0o755)
+        try:
+            mounted.start(source, "--share")
+            for kind, paths in names.items():
+                for name in paths:
+                    assert (mounted / name).read_bytes() == VOLUME.tobytes()
+                    assert is_read_by_a_stranger(mounted / name) == (kind == "open"), name
+        finally:
+            mounted.destroy()

@@ -195,7 +195,6 @@ def test_mistaken_arguments_are_explained(sections, tmp_path):
     store = tmp_path / "em.n5"
     assert "--format n5" in slicefs("import", sections, store).stderr
     before = files_of(store)
-    assert "volume.npy" in refused(store, tmp_path / "copy")
     assert "one level" in refused(sections, store / "0", "--overwrite")
     assert files_of(store) == before
 
@@ -251,11 +250,13 @@ def test_killed_and_rerun_equals_uninterrupted(tmp_path):
     assert files_of(killed) == files_of(whole)
 
 
-def test_a_record_of_version_1_resumes(tmp_path, dest):
+@pytest.mark.parametrize("cache_size", ["2G", "256"])
+def test_a_record_of_version_1_resumes(tmp_path, dest, cache_size):
     np.save(tmp_path / "v.npy", VOLUME)
     os.utime(tmp_path / "v.npy", ns=(10**18, 10**18))
     shutil.copytree(PROJECT / "tests/fixtures/import-v1", dest / ".slicefs/import")
-    assert "resumed after 1 of 3" in slicefs("import", tmp_path / "v.npy", dest, "--chunks", 4).stdout
+    done = slicefs("import", tmp_path / "v.npy", dest, "--chunks", 4, "--cache-size", cache_size)
+    assert "resumed after 1 of 3" in done.stdout
     assert_same(read_levels(dest)[0][4:], VOLUME[4:])
     (dest / ".slicefs/import").mkdir(parents=True)
     (dest / ".slicefs/import/record.json").write_text('{"version": 2}')

@@ -34,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.server.sent.append((path.name, start, end))
+                self.server.paths.append(self.path)
                 file.seek(start)
                 self.wfile.write(file.read(end - start))
 
@@ -48,6 +49,7 @@ class FileServer(ThreadingHTTPServer):
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.sent = []  # the name, start and end of each body
+        self.paths = []  # and the path that it was asked for by
 
     def bytes_sent(self):
         return sum(end - start for _, start, end in self.sent)

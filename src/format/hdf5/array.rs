@@ -39,7 +39,7 @@ impl Hdf5Array {
         description.encoding = format!("{} {}", entry.version().0, own_files[1].version().0);
         Arc::new(Self {
             description,
-            place: Place::new(entry.storage(), &join(entry.key(), path)),
+            place: Place::new(entry.storage(), join(entry.key(), path)),
             own_files,
             dataset,
         })

@@ -20,7 +20,28 @@ pub(super) fn describe(
     let outcome = name_axes(dataset, groups, name, description);
     super::warn_if_failed(description, outcome)?;
     let outcome = set_element_size(dataset, description);
+    super::warn_if_failed(description, outcome)?;
+    let outcome = warn_of_packing(dataset, description);
     super::warn_if_failed(description, outcome)
+}
+
+/// NetCDF and NeXus can say how stored numbers become measured ones, and some readers apply that.
+fn warn_of_packing(dataset: &Object, description: &mut Description) -> Result<()> {
+    let attributes = Attributes::of(dataset)?;
+    for (name, neutral) in [
+        ("scale_factor", 1.0),
+        ("scaling_factor", 1.0),
+        ("add_offset", 0.0),
+    ] {
+        if let Some(&[value]) = attributes.numbers(name)?.as_deref()
+            && value != neutral
+        {
+            description.warn(format!(
+                "{dataset}: its {name} of {value} is not applied, so the values are the stored ones"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn name_axes(

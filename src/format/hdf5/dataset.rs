@@ -235,10 +235,13 @@ fn run_shape(shape: &[u64], item_size: usize) -> Position {
     cell
 }
 
+/// Where a chunk lies in the file, if it was written, and what else it takes to decode it.
+type Found<T> = Result<Option<(Range<u64>, T)>>;
+
 /// Reads the chunks that have a range, and has `finish` make each ready for decoding.
 fn read_ranges<T>(
     file: &SourceFile,
-    found: Vec<Result<Option<(Range<u64>, T)>>>,
+    found: Vec<Found<T>>,
     finish: impl Fn(Bytes, T) -> Bytes,
 ) -> Result<Vec<Result<Option<Bytes>>>> {
     let mut ranges = Vec::new();
@@ -267,7 +270,7 @@ struct Chunked {
 
 impl Chunked {
     /// The chunk's bytes in the file, and the filters that were skipped for it.
-    fn locate(&self, chunk: &[u64]) -> Result<Option<(Range<u64>, u32)>> {
+    fn locate(&self, chunk: &[u64]) -> Found<u32> {
         let Some(StoredChunk {
             address,
             len,

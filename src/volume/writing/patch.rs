@@ -48,6 +48,12 @@ impl Patch {
         Self::new(selection, offset, Values::Journal(payload))
     }
 
+    /// The same values, of which only those in `region` are written. `None` if it has none there.
+    pub(crate) fn within(mut self, region: &Region) -> Option<Self> {
+        self.lattice = self.lattice.clip(region)?;
+        Some(self)
+    }
+
     pub(crate) fn bounds(&self) -> Region {
         self.lattice.bounds()
     }
@@ -60,7 +66,11 @@ impl Patch {
         visit: &mut dyn FnMut(&Placement, &[u8]),
     ) -> Result<()> {
         let whole = Placement::dense(&self.selection, item_size).shifted(self.offset as i64);
-        let Some(part) = whole.restrict(wanted) else {
+        let Some(part) = self
+            .lattice
+            .intersect(wanted)
+            .and_then(|own| whole.restrict(&own))
+        else {
             return Ok(());
         };
         match &self.values {
