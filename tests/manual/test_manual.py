@@ -10,9 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support.harness import BINARY, PROJECT, mount_table, run, slicefs
+from support.harness import BINARY, PROJECT, mount_table, random_volume, run, slicefs
+from support.hdf5 import write_imaris
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
+JAR = os.environ.get("IMAGEJ_JAR", "/usr/share/java/ij.jar")
 
 
 def script_of(page):
@@ -34,14 +36,26 @@ def sample(tmp_path_factory):
     return store
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """`fiji FILE` is ImageJ, which opens the file out of sight, and fails unless that gives an image."""
+    folder = tmp_path_factory.mktemp("programs")
+    (folder / "open.ijm").write_text('open(getArgument()); print("opened " + getWidth() + " wide");')
+    imagej = f'timeout 200 xvfb-run -a java -jar {JAR} -batch {folder}/open.ijm "$(realpath "$1")"'
+    (folder / "fiji").write_text(f"#!/bin/sh\n{imagej} | grep '^opened [1-9]'\n")
+    (folder / "fiji").chmod(0o755)
+    return folder
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
-def test_the_shell_examples_run(page, sample, tmp_path):
+def test_the_shell_examples_run(page, sample, programs, tmp_path):
     script = script_of(page)
     assert not re.search(r"\b(s3|gs|https?)://", script), "an example that needs a server belongs in a console block"
     for name in ["work", "home", "tmp"]:
         (tmp_path / name).mkdir()
     shutil.copytree(sample, tmp_path / "work/scan.zarr")
-    path = os.pathsep.join([str(Path(BINARY).parent), str(Path(sys.executable).parent), os.environ["PATH"]])
+    write_imaris(tmp_path / "work/brain.ims", [random_volume((1, 2, 8, 30, 40), "uint16")])
+    path = os.pathsep.join(map(str, [Path(BINARY).parent, programs, Path(sys.executable).parent, os.environ["PATH"]]))
     environment = os.environ | {"PATH": path, "HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path / "tmp")}
     # A file, since a pipe would be held open by whatever a failed example left running.
     with (tmp_path / "transcript").open("w") as transcript:
