@@ -48,8 +48,8 @@ def test_the_owner_can_still_write_the_store_after_a_colleague_has_saved(server)
     assert_array_equal(server.stored("empty.zarr")[5], VOXELS[5])
     made = list((server.stores / "empty.zarr").rglob("*"))
     assert {(path.stat().st_uid, path.stat().st_gid) for path in made} == {(OWNER, GROUP)}
-    for user in "owner", "member":
-        server.as_user(user, "cd stores/empty.zarr/c/1/0 && cp 0 new && mv new 0 && cat 1 >0")
+    for row, user in enumerate(["owner", "member"]):
+        server.as_user(user, f"cd stores/empty.zarr/c/1/{row} && cp 0 new && mv new 0 && cat 1 >0")
 
 
 def test_everything_can_be_reached_by_clicking_and_browsing_decodes_little(server):
