@@ -8,6 +8,7 @@ mod demo;
 mod design;
 mod doctor;
 mod downsample;
+mod edits;
 mod greeting;
 mod import;
 mod info;
@@ -60,6 +61,7 @@ enum Command {
     Create(create::Args),
     Import(import::Args),
     Downsample(downsample::Args),
+    Edits(edits::Args),
     Demo(demo::Args),
     Doctor(doctor::Args),
     Manuals(manuals::Args),
@@ -83,6 +85,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Create(args) => create::run(args),
         Command::Import(args) => import::run(args),
         Command::Downsample(args) => downsample::run(args),
+        Command::Edits(args) => edits::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Manuals(args) => manuals::run(args),

@@ -92,6 +92,11 @@ impl Error {
         self.kind
     }
 
+    /// Whether trying again later may succeed with nobody having mended anything.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self.kind, Kind::Io | Kind::Conflict | Kind::Busy)
+    }
+
     /// Puts the name of the thing that failed in front of the message.
     pub(crate) fn within(self, subject: impl Display) -> Self {
         Self {

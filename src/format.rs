@@ -7,6 +7,7 @@ mod axes;
 pub(crate) mod compression;
 pub(crate) mod create;
 mod description;
+pub(crate) mod edits;
 mod file;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

@@ -46,6 +46,7 @@ use reading::Request;
 pub(crate) use reading::Tuning;
 pub(crate) use reading::{LentRows, Reading};
 pub(crate) use records::appending::Appending;
+pub(crate) use records::claim::Claim;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
 pub(crate) use records::out::Records;
 pub(crate) use workers::fan_out;

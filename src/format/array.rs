@@ -48,6 +48,18 @@ pub(crate) trait Array: Send + Sync {
     /// `None` for a format that slicefs only reads. Callers use `sink`.
     fn as_sink(&self) -> Option<&dyn ChunkSink>;
 
+    /// For a dataset with edits over it, the dataset without them.
+    fn original(&self) -> Option<&Arc<dyn Array>> {
+        None
+    }
+
+    /// A grid of boxes, in chunks, of which none reaches into two objects.
+    fn chunks_read_together(&self) -> Position {
+        let description = self.description();
+        let single = || description.shape().iter().map(|_| 1).collect();
+        description.chunks_per_object.clone().unwrap_or_else(single)
+    }
+
     /// The keys of the files that a dataset inside a file is read from, so that their permissions
     /// can count. It may have to follow every link. A store's objects all lie in its own folder.
     fn linked_files(&self) -> Result<Vec<String>> {
@@ -76,6 +88,7 @@ pub(crate) trait ChunkSink: Array {
     fn needs_old_chunks(&self) -> bool;
 
     /// Encodes a chunk's new voxels. If [`Self::needs_old_chunks`], `old` is what `read_old` gave.
+    /// Edits give no bytes for a chunk that has none, which then need not be stored.
     fn encode(&self, chunk: &[u64], voxels: &[u8], old: Option<&Bytes>) -> Result<Bytes>;
 
     /// Writes the object that results from putting `changed` into `old`, copying the other chunks

@@ -53,7 +53,8 @@ pub(crate) struct Identity {
     /// [`super::Description::layout`].
     layout: String,
     shape: Position,
-    /// `None` for a dataset that cannot be written, where a wrong guess loses nothing.
+    /// `None` for a dataset that cannot be written, where a wrong guess loses nothing, and for
+    /// edits, whose layout holds the id of their folder.
     document: Option<DocumentState>,
     folder: Option<Creation>,
     creation_id: Option<String>,
@@ -180,6 +181,9 @@ impl Identity {
     /// Notes what can show later that the dataset is still this one. That takes a few requests, so
     /// only writers do it: before their first write, and again after replacing objects.
     pub(crate) fn gather_evidence(&mut self, array: &dyn Array) -> Result<()> {
+        if self.document.is_none() {
+            return Ok(());
+        }
         if self.creation_id.is_none() {
             self.creation_id = read_creation_id(array)?;
         }
@@ -281,10 +285,13 @@ pub(crate) fn record_creation(storage: &dyn Storage, directory: &str) -> Result<
     write_creation_id(storage, directory)
 }
 
+pub(super) fn random_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(SystemTime::now()))
+}
+
 fn write_creation_id(storage: &dyn Storage, directory: &str) -> Result<()> {
     let key = join(directory, CREATION_ID);
-    let id = format!("{:016x}", RandomState::new().hash_one(SystemTime::now()));
-    let record = format!("{}\n", json!({"version": 1, "id": id}));
+    let record = format!("{}\n", json!({"version": 1, "id": random_id()}));
     match storage.put_if(&key, None, record.as_bytes()) {
         Err(error) if error.kind() != Kind::Conflict => Err(error),
         _ => Ok(()),

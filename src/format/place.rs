@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::edits::Edits;
 use super::identity::DocumentState;
 use super::{Array, Source};
 use crate::error::{Result, fail};
@@ -15,6 +16,8 @@ pub(crate) struct Place {
     /// The key of the local folder that held its objects when it was opened.
     folder: Option<String>,
     document: Option<DocumentState>,
+    /// Set if the place is in a folder of edits.
+    edits: Option<Arc<Edits>>,
 }
 
 impl Place {
@@ -25,6 +28,7 @@ impl Place {
             directory: key.into(),
             folder: None,
             document: None,
+            edits: None,
         }
     }
 
@@ -38,6 +42,16 @@ impl Place {
         Self {
             folder: has_folder.then(|| key.to_owned()),
             document: Some(document),
+            ..Self::new(storage, key)
+        }
+    }
+
+    /// For the dataset at `key` in the folder of edits at `root`.
+    pub(super) fn of_edits(edits: &Arc<Edits>, root: &str, key: String) -> Self {
+        let storage = edits.folder().storage();
+        Self {
+            folder: (!storage.is_remote()).then(|| root.to_owned()),
+            edits: Some(edits.clone()),
             ..Self::new(storage, key)
         }
     }
@@ -63,7 +77,8 @@ impl Place {
     }
 
     pub(super) fn is_remote(&self) -> bool {
-        self.storage.is_remote()
+        let has_remote_original = |edits: &Arc<Edits>| edits.original().is_remote();
+        self.storage.is_remote() || self.edits.as_ref().is_some_and(has_remote_original)
     }
 
     pub(super) fn document(&self) -> Option<&DocumentState> {
@@ -91,6 +106,17 @@ impl Place {
 
     /// Opens the dataset at another key of the same storage, such as a coarser level.
     pub(crate) fn open_beside(&self, key: &str) -> Result<Arc<dyn Array>> {
-        Source::open_key(&self.storage, key)
+        match &self.edits {
+            Some(edits) => Source::of_edits(edits, key).own_array(),
+            None => Source::open_key(&self.storage, key),
+        }
+    }
+
+    /// A source that is this dataset alone.
+    pub(crate) fn source(&self) -> Source {
+        match &self.edits {
+            Some(edits) => Source::of_edits(edits, &self.directory),
+            None => Source::at(self.storage.clone(), self.directory.clone()),
+        }
     }
 }

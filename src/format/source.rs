@@ -2,7 +2,8 @@
 //!
 //! A path is followed name by name. Each step goes into a folder, to wherever a group's metadata
 //! says that its member lies, into a zip, or into a container file. The [`Site`] that it ends at is
-//! then offered to the formats of the table.
+//! then offered to the formats of the table. A folder of edits passes every question on to its
+//! original instead.
 
 mod access;
 mod container;
@@ -18,7 +19,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::image_file::{explain_file, explain_folder, is_remote_file};
-use super::metadata::is_within;
+use super::edits::{Edits, EditsFolder};
+use super::metadata::{below, is_within};
 use super::table::{self, STORE_FORMATS};
 use super::{Array, amended};
 use crate::error::{Error, Kind, Result, error, fail};
@@ -70,6 +72,8 @@ pub(crate) struct Source {
     zips: Memo<Arc<dyn Storage>>,
     /// By the address of a group, as of the last look at it. Saves asking every ancestor of a path.
     members: Memo<Arc<[Member]>>,
+    /// Set if the root is a folder of edits, or lies in one.
+    edits: Option<Arc<Edits>>,
 }
 
 type Memo<T> = Arc<Mutex<LruCache<String, T>>>;
@@ -78,7 +82,7 @@ impl Source {
     /// Opens a path or URL. Fails if there is no such place, or no store in it.
     pub(crate) fn open(text: &str) -> Result<Self> {
         let (storage, key) = storage::open(text)?;
-        Self::open_in(storage, key)
+        Self::open_in(storage, key, 0)
     }
 
     /// Like [`Self::open`], but a local folder that holds no store yet is no error.
@@ -99,10 +103,37 @@ impl Source {
     /// Like [`Self::open`], for what [`Self::location`] gave.
     pub(crate) fn open_location(location: &Location) -> Result<Self> {
         let (storage, key) = location.open()?;
-        Self::open_in(storage, key)
+        Self::open_in(storage, key, 0)
     }
 
-    fn open_in(storage: Arc<dyn Storage>, key: String) -> Result<Self> {
+    /// This source with the edits in the folder `text` over it. The folder is made on first use.
+    pub(crate) fn with_edits(self, text: &str) -> Result<Self> {
+        Edits::over(self, text)
+    }
+
+    /// `depth` counts the folders of edits that led here.
+    pub(super) fn open_in(storage: Arc<dyn Storage>, key: String, depth: usize) -> Result<Self> {
+        let error = match Self::open_store(storage.clone(), key.clone()) {
+            Err(error) if error.kind() == Kind::NotFound => error,
+            opened => return opened,
+        };
+        let Some(folder) = EditsFolder::around(&storage, &key)? else {
+            return Err(error);
+        };
+        let source = folder.over_original_at(&key, depth)?;
+        if source.node("")?.is_none() {
+            fail!(
+                NotFound,
+                "{}: the source of these edits, {}, has no '{}'; check the path",
+                source.address(),
+                folder.source(),
+                folder.path_of(&key)
+            );
+        }
+        Ok(source)
+    }
+
+    fn open_store(storage: Arc<dyn Storage>, key: String) -> Result<Self> {
         let mut source = Self::at(storage, key);
         source.enter_files_by_name()?;
         if source.root.container.is_none() {
@@ -124,20 +155,25 @@ impl Source {
     pub(crate) fn open_key(storage: &Arc<dyn Storage>, key: &str) -> Result<Arc<dyn Array>> {
         let mut source = Self::at(storage.clone(), key.to_owned());
         source.enter_files_by_name()?;
-        let mut node = source.node("")?;
-        if !matches!(node, Some(Node::Array(_)))
-            && let Some(container) = source.sniff_container()
-        {
-            source.root.container = Some(container);
-            node = source.node("")?;
+        match source.node("")? {
+            Some(Node::Array(array)) => return Ok(array),
+            _ if source.root.container.is_none() => {
+                source.root.container = source.sniff_container();
+            }
+            _ => {}
         }
-        match node {
+        source.own_array()
+    }
+
+    /// The dataset that this source is.
+    pub(super) fn own_array(&self) -> Result<Arc<dyn Array>> {
+        match self.node("")? {
             Some(Node::Array(array)) => Ok(array),
             Some(Node::Broken(error)) => Err(error),
             _ => fail!(
                 NotFound,
                 "{}: no dataset is here; restore it",
-                storage.address(key)
+                self.address()
             ),
         }
     }
@@ -148,13 +184,34 @@ impl Source {
             root: Site::new(storage, key),
             zips: Arc::new(Mutex::new(LruCache::new(REMEMBERED_ZIPS))),
             members: Arc::new(Mutex::new(LruCache::new(REMEMBERED_GROUPS))),
+            edits: None,
         }
+    }
+
+    /// What is at `key` in a folder of edits.
+    pub(super) fn of_edits(edits: &Arc<Edits>, key: &str) -> Self {
+        Self {
+            edits: Some(edits.clone()),
+            ..Self::at(edits.folder().storage().clone(), key.to_owned())
+        }
+    }
+
+    /// For a folder of edits, the source that they lie over.
+    pub(crate) fn original(&self) -> Option<&Self> {
+        Some(self.edits.as_ref()?.original())
+    }
+
+    /// For a folder of edits, the path in their original that `path` stands for.
+    fn in_edits(&self, path: &str) -> Option<(&Arc<Edits>, String)> {
+        let edits = self.edits.as_ref()?;
+        Some((edits, join(edits.folder().path_of(&self.root.key), path)))
     }
 
     /// The same source, whose requests keep to `deadline` for as long as that exists.
     pub(crate) fn with_deadline(&self, deadline: &Deadline) -> Self {
         let mut limited = self.clone();
         limited.root.storage = self.root.storage.with_deadline(deadline);
+        limited.edits = self.edits.as_ref().map(|it| it.with_deadline(deadline));
         limited
     }
 
@@ -169,7 +226,7 @@ impl Source {
     }
 
     pub(crate) fn is_remote(&self) -> bool {
-        self.root.storage.is_remote()
+        self.root.storage.is_remote() || self.original().is_some_and(Self::is_remote)
     }
 
     /// Why nothing in it can be written, if so.
@@ -190,6 +247,9 @@ impl Source {
 
     /// Reads metadata afresh. An array has passed the limits. `Err` is trouble that may pass.
     pub(crate) fn node(&self, path: &str) -> Result<Option<Node>> {
+        if let Some((edits, path)) = self.in_edits(path) {
+            return edits.node(&path);
+        }
         let Some(site) = self.find(path)? else {
             return Ok(None);
         };
@@ -201,9 +261,7 @@ impl Source {
             return Ok(Some(Node::Broken(error.within(site.address()))));
         }
         match self.examine(&site) {
-            Err(error) if matches!(error.kind(), Kind::Io | Kind::Conflict | Kind::Busy) => {
-                Err(error)
-            }
+            Err(error) if error.may_pass() => Err(error),
             Err(error) if site.container.is_none() && site.has_marked_child() => {
                 log::warn!("{error} (the folder is shown as a plain one)");
                 Ok(Some(Node::Group))
@@ -223,6 +281,9 @@ impl Source {
 
     /// The names in a group, sorted, without dotfiles and stray files.
     pub(crate) fn children(&self, path: &str) -> Result<Vec<String>> {
+        if let Some((edits, path)) = self.in_edits(path) {
+            return edits.original().children(&path);
+        }
         let Some(site) = self.find(path)? else {
             return Ok(Vec::new());
         };
@@ -232,6 +293,29 @@ impl Source {
         };
         names.retain(|name| is_plain_name(name));
         Ok(names.into_iter().collect())
+    }
+
+    /// The real path of `key`, which is in the same storage as the dataset at `beside`. `None` if
+    /// it lies outside this source.
+    pub(super) fn path_of(&self, key: &str, beside: &str) -> Result<Option<String>> {
+        let (mut root, mut prefix) = (self.root.clone(), String::new());
+        if self.edits.is_none() && !root.in_zip && self.find(beside)?.is_some_and(|it| it.in_zip) {
+            // The keys in a zip start again from its root.
+            for name in beside.split('/') {
+                prefix = join(&prefix, name);
+                if let Some(zip) = self.find(&prefix)?.filter(|site| site.in_zip) {
+                    root = zip;
+                    break;
+                }
+            }
+        }
+        if !root.storage.is_remote()
+            && let (Ok(real), Ok(top)) = (root.storage.location(key), root.storage.location(&root.key))
+            && let Some(path) = below(&real.address, &top.address)
+        {
+            return Ok(Some(join(&prefix, path)));
+        }
+        Ok(below(key, &root.key).map(|path| join(&prefix, path)))
     }
 
     fn folder_children(&self, site: &Site) -> Result<BTreeSet<String>> {
@@ -369,6 +453,10 @@ impl Source {
         }
         if node.is_none() {
             site.check_imported()?;
+            if site.holds_edits() {
+                let error = error!(Unsupported, "it is a folder of edits; mount it by itself");
+                return Ok(Some(Node::Broken(error.within(site.address()))));
+            }
         }
         let is_group = !self.refresh_members(site)?.is_empty()
             || node.is_some()

@@ -25,7 +25,7 @@ use super::{
     json, listing,
 };
 use crate::error::Result;
-use crate::index::Position;
+use crate::index::{Dtype, Position};
 use crate::storage::{ObjectWriter, Storage, Version, join};
 use chain::Chain;
 pub(super) use group::member_paths;
@@ -78,6 +78,16 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
         &mut array.description,
     )?;
     Ok(Some(Node::Array(Arc::new(array))))
+}
+
+/// The array that `document` describes, which need not be stored. Its attributes are not looked at.
+pub(super) fn array_of(place: Place, document: &Value) -> Result<Arc<dyn Array>> {
+    Ok(Arc::new(ZarrArray::new(place, document)?))
+}
+
+/// One voxel of the value 1.
+pub(super) fn one(dtype: Dtype) -> Vec<u8> {
+    fill::parse(&1.into(), dtype).expect("every type has a 1")
 }
 
 impl ZarrArray {

@@ -117,7 +117,7 @@ impl Dataset {
         }
         let array = latest.open_level(number)?;
         // The level's own folder gets the same volume, so both see what either has cached or written.
-        let source = Source::at(array.storage().clone(), array.directory().to_owned());
+        let source = array.place().source();
         let level = OpenLevel {
             key: key.to_owned(),
             volume: self

@@ -4,6 +4,7 @@
 //! replaced, and on `out` after all the objects of a commit have been.
 
 pub(super) mod appending;
+pub(super) mod claim;
 pub(crate) mod marks;
 mod note;
 pub(super) mod out;

@@ -97,6 +97,15 @@ impl Array for Hdf5Array {
         object
     }
 
+    fn chunks_read_together(&self) -> Position {
+        let mut counts = self.description.grid.cells().shape();
+        for count in &mut counts {
+            *count = count.next_power_of_two();
+        }
+        counts[..self.dataset.file_axes()].fill(1);
+        counts
+    }
+
     fn object_address(&self, _object: &[u64]) -> String {
         (self as &dyn Array).address()
     }

@@ -7,6 +7,7 @@ use super::container::{self, Container};
 use super::{ZIP_ENDINGS, ends_with_any, is_plain_name};
 use crate::error::{Kind, Result, fail};
 use crate::format::create::IMPORT_RECORD;
+use crate::format::edits;
 use crate::format::metadata::{below, parent};
 use crate::format::{table, zarr};
 use crate::storage::{Deadline, Storage, join};
@@ -77,6 +78,12 @@ impl Site {
         Ok(())
     }
 
+    /// Whether this is a local folder of edits.
+    pub(super) fn holds_edits(&self) -> bool {
+        let record = || self.storage.stat(&join(&self.key, edits::RECORD));
+        !self.storage.is_remote() && matches!(record(), Ok(Some(_)))
+    }
+
     /// Whether stores lie directly inside, which a stray or damaged document here must not hide.
     pub(super) fn has_marked_child(&self) -> bool {
         const FOLDERS_TRIED: usize = 8;
@@ -103,9 +110,13 @@ impl Site {
                 Err(_) if searched > 0 => continue,
                 entries => entries?,
             };
+            // Edits are no store by themselves, although they are kept in Zarr arrays.
+            if entries.iter().any(|entry| entry.name == edits::RECORD) {
+                continue;
+            }
             for entry in entries {
                 if entry.is_directory {
-                    if is_plain_name(&entry.name) {
+                    if is_plain_name(&entry.name) && entry.name != edits::ARRAY {
                         waiting.push_back(join(&directory, &entry.name));
                     }
                 } else if table::markers().any(|marker| marker == entry.name)

@@ -252,6 +252,7 @@ impl Shards {
             Part::Tail(index_len)
         };
         let Some(Fetched { bytes, stat }) = storage.get(&key, part)? else {
+            self.indexes.remove(&key);
             return Ok(None);
         };
         let loaded = match self.layout.decode_index(&bytes) {
@@ -340,6 +341,7 @@ impl Shards {
         }
     }
 
+    /// A changed chunk of no bytes is left out.
     pub(super) fn assemble(
         &self,
         storage: &dyn Storage,
@@ -376,7 +378,7 @@ impl Shards {
                 copy(std::mem::take(&mut uncopied), out)?;
                 let bytes = changed.encoded(change)?;
                 out.write_all(&bytes).at(&name)?;
-                return Ok(Some(bytes.len() as u64));
+                return Ok((!bytes.is_empty()).then_some(bytes.len() as u64));
             }
             let Some((_, loaded)) = &kept else {
                 return Ok(None);

@@ -132,7 +132,11 @@ pub(crate) fn method_above(finer: &dyn Array) -> Result<Option<String>> {
     let bytes = read_small(&**finer.storage(), &join(finer.directory(), METHOD))?;
     let record: Value = serde_json::from_slice(&bytes.unwrap_or_default()).unwrap_or_default();
     let method = record["method"].as_str().filter(|_| record["version"] == 1);
-    Ok(method.map(str::to_owned))
+    match (method, finer.original()) {
+        // Edits are refreshed as their source was made.
+        (None, Some(original)) => method_above(&**original),
+        (method, _) => Ok(method.map(str::to_owned)),
+    }
 }
 
 /// To be called before `finer` is read to build the next level.

@@ -80,7 +80,8 @@ impl Composer<'_> {
 
     fn is_covered(&self, task: &Task) -> bool {
         let mut region = self.region(task);
-        let lattices = task.patches.iter().map(|patch| &patch.lattice);
+        let dense = task.patches.iter().filter(|patch| patch.is_dense());
+        let lattices = dense.map(|patch| &patch.lattice);
         let parts: Vec<Lattice> = lattices.filter_map(|all| all.clip(&region)).collect();
         if parts.iter().map(Lattice::count).sum::<u64>() < region.count() {
             return false;

@@ -251,16 +251,19 @@ impl Pending {
     }
 
     /// It has replaced it, so `commits` wait on the object no longer.
-    pub(super) fn note_published(&self, object: &Position, commits: &CommitSet, version: Version) {
+    /// Without a `version`, the commits changed nothing, and the object is still absent.
+    pub(super) fn note_published(&self, object: &Position, commits: &CommitSet, version: Option<Version>) {
         let mut state = self.state.lock();
         let Some(waiting) = state.objects.get_mut(object) else {
             return;
         };
-        waiting.log(object, commits, |replaced| Entry::Published {
-            replaced,
-            version: version.clone(),
-        });
-        waiting.note_success(Base::Version(version));
+        if let Some(version) = &version {
+            waiting.log(object, commits, |replaced| Entry::Published {
+                replaced,
+                version: version.clone(),
+            });
+        }
+        waiting.note_success(version.into());
         for piece in state.remove(object, |piece| commits.contains(piece.commit.time)) {
             state.settle_if_stored(&piece.commit);
         }

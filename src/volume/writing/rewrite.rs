@@ -58,6 +58,8 @@ pub(super) struct Precondition {
 #[derive(Clone)]
 pub(super) enum Outcome {
     Replaced(Version),
+    /// The object is absent and stays so, because the change makes no edit.
+    Needless,
     /// The precondition did not hold, and nothing was written.
     Overtaken,
     /// The dataset is growing into this object, so the change has to be made again afterwards.
@@ -153,6 +155,16 @@ struct StagedObject {
     chunks: Vec<StagedChunk>,
 }
 
+impl StagedObject {
+    fn has_no_bytes(&self) -> bool {
+        let is_empty = |chunk: &StagedChunk| match &chunk.encoded {
+            Encoded::Memory { bytes, .. } => bytes.is_empty(),
+            Encoded::Spilled { len, .. } => *len == 0,
+        };
+        !self.chunks.is_empty() && self.chunks.iter().all(is_empty)
+    }
+}
+
 impl ChangedChunks for StagedObject {
     fn indexes(&self) -> &[Position] {
         &self.indexes
@@ -241,6 +253,22 @@ impl Rewrite<'_> {
         }
 
         let staged = self.stage(&members);
+        let is_needless = |old: &Located, staged: &Result<StagedObject>| {
+            old.version.is_none() && staged.as_ref().is_ok_and(StagedObject::has_no_bytes)
+        };
+        let (needless, needed): (Vec<_>, Vec<_>) = (members.into_iter().zip(staged))
+            .partition(|((_, old), staged)| is_needless(old, staged));
+        for ((number, _), staged) in needless {
+            // The cache may still hold edits that have since been discarded.
+            if let Ok(staged) = staged {
+                self.update_cache(staged, None, Instant::now());
+            }
+            outcomes.push((number, Ok(Outcome::Needless)));
+        }
+        if needed.is_empty() {
+            return outcomes;
+        }
+        let (members, staged): (Vec<_>, Vec<_>) = needed.into_iter().unzip();
         let edited = self.edit_metadata();
         // What is stored may be another writer's at any time after this.
         let before_replacing = Instant::now();
@@ -363,10 +391,12 @@ impl Rewrite<'_> {
             .sink
             .encode(&task.chunk, &voxels, old.as_ref())
             .map_err(|cause| cause.within(self.target.array.storage().address(&task.old.key)))?;
-        engine.counters.chunks_encoded.fetch_add(1, Relaxed);
+        if !bytes.is_empty() {
+            engine.counters.chunks_encoded.fetch_add(1, Relaxed);
+        }
 
         let len = bytes.len();
-        let memory = if engine.budget.used(Use::Staged) + len as u64 <= LEAST_STAGED {
+        let memory = if len == 0 || engine.budget.used(Use::Staged) + len as u64 <= LEAST_STAGED {
             Some(engine.budget.charge(Use::Staged, len as u64))
         } else {
             engine.budget.try_reserve(Use::Staged, len as u64)
