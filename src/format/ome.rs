@@ -111,13 +111,29 @@ pub(super) fn describe(
                  name or a number for each of its axes, and are not used; correct them",
             );
         }
+        let axes = stated_axes(multiscale, dataset).unwrap_or_default();
         description.channels = channels(items(&ome["omero"]["channels"]), description);
+        warn_of_channels_by_another_name(axes, description);
         description.pyramid = Some(Pyramid { levels, level });
         description.is_labels =
             ome.get("image-label").is_some() || group.rsplit('/').nth(1) == Some("labels");
         return true;
     }
     false
+}
+
+/// Layouts and `downsample` know channels only by the name `c`.
+fn warn_of_channels_by_another_name(listed: &[Value], description: &mut Description) {
+    let channel = listed.iter().position(|axis| axis["type"] == "channel");
+    if let Some(axis) = channel.and_then(|number| description.axes.get(number))
+        && axis.name != "c"
+    {
+        let name = axis.name.clone();
+        description.warn(format_args!(
+            "its channels lie along '{name}', and only an axis named c is taken for channels; \
+             rename it, or use a view such as axes_czyx"
+        ));
+    }
 }
 
 /// Whether a multiscale has the form of 0.6.
@@ -158,8 +174,10 @@ fn calibrate(multiscale: &Value, dataset: &Value, description: &mut Description)
     let mut mapping = Mapping::identity(rank);
     mapping.apply_all(&dataset["coordinateTransformations"])?;
     let further = &multiscale["coordinateTransformations"];
-    if has_coordinate_systems(multiscale) {
-        mapping.is_stated = true;
+    // SpatialData lists one for each of several systems. They are alternatives, not steps.
+    let has_own_systems = items(further).iter().filter(|it| it["output"].is_object());
+    if has_coordinate_systems(multiscale) || has_own_systems.count() > 1 {
+        mapping.is_stated |= has_coordinate_systems(multiscale);
         warn_of_further_systems(items(further), description);
     } else {
         mapping.apply_all(further)?;

@@ -139,6 +139,20 @@ def test_channels_are_read_from_omero_and_kept_by_like(tmp_path, dest):
     ]
 
 
+def test_n5_channels_have_neuroglancers_labels(tmp_path):
+    store = make_n5(tmp_path / "a", volume(shape=(2, 4, 8, 8)), (1, 4, 8, 8), coordinateArrays={"c": ["DAPI", "GFP"]})
+    channels = json.loads(slicefs("cat", store, ".info.json").stdout)["channels"]
+    assert [channel["name"] for channel in channels] == ["DAPI", "GFP"]
+
+
+def test_a_crop_outside_the_volume_and_a_server_mounted_rw_say_what_is_so(tmp_path, mount):
+    store = make_zarr3(tmp_path / "www/a", volume())
+    assert "z_0..7" in slicefs("cat", store, "z_10..20/volume.raw", status=1).stderr
+    with serve_files(tmp_path / "www") as server:
+        mounted = mount(f"{server.url}/a", "--rw")
+        assert not mounted.status()["writable"] and "read-only" in slicefs("status", mounted.path).stdout
+
+
 def test_a_later_version_is_a_warning_and_its_metadata_is_left_alone(tmp_path, mount):
     root, model = tmp_path / "stores", volume(shape=(8, 16, 32))
     make_06(root / "ome", model[None], version="0.9.dev1")
@@ -166,6 +180,7 @@ def test_what_is_not_honoured_is_named(tmp_path, mount):
     root, model = tmp_path / "stores", volume()
     attributes = {
         "scale_factor": {"scale_factor": 0.01},
+        "element_size_um": {"element_size_um": [2, 1, 1]},
         "_ARRAY_DIMENSIONS": {"_ARRAY_DIMENSIONS": ["y", "x"]},
         "offset": {"resolution": [1, 2, 3], "offset": [1]},
     }
@@ -178,7 +193,17 @@ def test_what_is_not_honoured_is_named(tmp_path, mount):
     make_n5(root / "axes", model)
     amend(root / "axes/attributes.json", lambda document: document.update(axes=["x", "y"]))
     make_wkw(root / "moved", model, coordinateTransformations=[{"type": "affine"}])
-    warnings = {name: name for name in [*attributes, "axes"]}
+    save(make_zarr2(root / "_Unsigned", volume("i2")) / ".zattrs", {"_Unsigned": "true"})
+    save(make_zarr2(root / "layout/0", model).parent / ".zattrs", {"multiscales": {"layout": [{"asset": "0"}]}})
+    make_06(root / "order", model[None])
+    amend(root / "order/s0/zarr.json", lambda array: array.update(dimension_names=list("cxyz")))
+    make_06(root / "stain", model[None])
+    (root / "stain/zarr.json").write_text((root / "stain/zarr.json").read_text().replace('"c"', '"stain"'))
+    systems = [{"type": "scale", "scale": [2, 2, 2], "output": {"name": name}} for name in ["global", "aligned"]]
+    multiscale = {"axes": SPACE, "datasets": [{"path": "0"}], "coordinateTransformations": systems}
+    save(make_zarr2(root / "spatialdata/0", model).parent / ".zattrs", {"multiscales": [multiscale]})
+    warnings = {name: name for name in [*attributes, "axes", "_Unsigned"]}
+    warnings |= {"layout/0": "not OME's", "order/s0": "c,x,y,z", "stain/s0": "'stain'", "spatialdata/0": "'global'"}
     warnings |= {"affine/s0": "affine", "flipped/s0": "-1.25", "moved/color/1": "coordinateTransformations"}
 
     make_zarr3(root / "setting", model)

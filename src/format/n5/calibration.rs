@@ -12,7 +12,7 @@ use crate::format::axes::{centred_scale, safe_name};
 use crate::format::json::{self, items, numbers};
 use crate::format::metadata::{is_within, pyramid, resolve, split};
 use crate::format::{Description, Pyramid, ome};
-use crate::index::{Axis, Scale};
+use crate::index::{Axis, Channel, Scale};
 use crate::storage::{Storage, join};
 
 const MOST_LEVELS: usize = 64;
@@ -60,6 +60,8 @@ pub(super) fn apply(
     if !is_calibrated {
         imagej::calibrate(own, description);
     }
+
+    name_channels(own, parent, description);
 
     description.pyramid = pyramid(listed.iter().filter_map(key_of).collect(), key);
     if description.pyramid.is_none() && number.is_some() {
@@ -113,6 +115,24 @@ fn name_axes(own: &Value, parent: &Value, description: &mut Description) -> bool
         description.warn("its \"axes\" do not give one name for each axis, and are not used");
     }
     false
+}
+
+/// Neuroglancer's `coordinateArrays` give a label for each position along an axis.
+fn name_channels(own: &Value, parent: &Value, description: &mut Description) {
+    let Some(axis) = description.axes.iter().position(|axis| axis.name == "c") else {
+        return;
+    };
+    for attributes in [own, parent] {
+        let labels = items(&attributes["coordinateArrays"]["c"]);
+        if description.channels.is_empty() && labels.len() as u64 == description.shape()[axis] {
+            let channel = |label: &Value| Channel {
+                name: label.as_str().map(str::to_owned),
+                color: None,
+                range: None,
+            };
+            description.channels = labels.iter().map(channel).collect();
+        }
+    }
 }
 
 /// Fiji lists the axes of an OME multiscale in N5's order, and Python programs in Zarr's. In both,

@@ -11,6 +11,8 @@ use crate::storage::Storage;
 
 /// How far above an array its multiscale group is looked for. `scale0/image` needs two.
 const ANCESTORS: usize = 3;
+/// Attributes of N5 and HDF5 that converters copy into Zarr, where their order of axes is in doubt.
+const OTHER_CALIBRATIONS: [&str; 4] = ["transform", "pixelResolution", "pixelWidth", "element_size_um"];
 
 pub(super) fn apply(
     storage: &dyn Storage,
@@ -19,17 +21,10 @@ pub(super) fn apply(
     own: &Value,
     description: &mut Description,
 ) -> Result<()> {
-    name_axes(document, own, description);
+    let own_names = name_axes(document, own, description).then(|| names_of(description));
     calibrate_as_tensorstore(own, description);
     calibrate_as_funlib(own, description);
-    // xarray and NetCDF readers show such an array's values multiplied and shifted.
-    for (field, neutral) in [("scale_factor", 1.0), ("add_offset", 0.0)] {
-        if let Some(value) = own[field].as_f64().filter(|value| *value != neutral) {
-            description.warn(format_args!(
-                "its \"{field}\" of {value} is not applied: the values are shown as they are stored"
-            ));
-        }
-    }
+    warn_of_other_values(own, description);
 
     let mut group = key;
     for height in 0..ANCESTORS {
@@ -42,6 +37,9 @@ pub(super) fn apply(
                 if ome::describe(&attributes, group, key, description) {
                     break;
                 }
+                if height == 0 && attributes["multiscales"]["layout"].is_array() {
+                    description.warn("the multiscales of its group are not OME's, and are not used");
+                }
             }
             // Further up may lie outside the store, where a server answers as it likes.
             Err(error) if height > 0 && error.kind() == Kind::Io => {
@@ -50,10 +48,46 @@ pub(super) fn apply(
             Err(error) => description.do_without(error)?,
         }
     }
+    let used = names_of(description);
+    if let Some(own) = own_names.filter(|own| *own != used && own.iter().all(|it| used.contains(it))) {
+        description.warn(format_args!(
+            "it names its axes {}, but its group says {}, which is used; correct one of them",
+            own.join(","),
+            used.join(",")
+        ));
+    }
+    if description.axes.iter().all(|axis| axis.scale.is_none())
+        && let Some(field) = OTHER_CALIBRATIONS.iter().find(|it| own.get(it).is_some())
+    {
+        description.warn(format_args!("the voxel size in its \"{field}\" is not used"));
+    }
     Ok(())
 }
 
-fn name_axes(document: &Value, own: &Value, description: &mut Description) {
+/// xarray and NetCDF readers show such an array's values multiplied, shifted or unsigned.
+fn warn_of_other_values(own: &Value, description: &mut Description) {
+    let differs = |field: &str, neutral: f64| own[field].as_f64().is_some_and(|it| it != neutral);
+    let is_signed = description.dtype.kind() == 'i';
+    for (field, matters) in [
+        ("scale_factor", differs("scale_factor", 1.0)),
+        ("add_offset", differs("add_offset", 0.0)),
+        ("_Unsigned", is_signed && own["_Unsigned"] == "true"),
+    ] {
+        if matters {
+            description.warn(format_args!(
+                "its \"{field}\" of {} is not applied: the values are shown as they are stored",
+                own[field]
+            ));
+        }
+    }
+}
+
+fn names_of(description: &Description) -> Vec<String> {
+    description.axes.iter().map(|it| it.name.clone()).collect()
+}
+
+/// Says whether the array names its axes itself.
+fn name_axes(document: &Value, own: &Value, description: &mut Description) -> bool {
     let conventions = [
         (document, "dimension_names"),
         (own, "_ARRAY_DIMENSIONS"),
@@ -63,7 +97,7 @@ fn name_axes(document: &Value, own: &Value, description: &mut Description) {
         let names = items(&owner[field]);
         if names.len() == description.axes.len() {
             description.axes = axes::named(names.iter().map(Value::as_str));
-            return;
+            return names.iter().all(Value::is_string);
         }
         if !names.is_empty() {
             description.warn(format_args!(
@@ -71,6 +105,7 @@ fn name_axes(document: &Value, own: &Value, description: &mut Description) {
             ));
         }
     }
+    false
 }
 
 /// `dimension_units` has a text such as `4 nm`, or null, for each axis.
