@@ -132,23 +132,23 @@ fn numbered_levels(storage: &dyn Storage, key: &str, is_declared: bool) -> Optio
     let (mut levels, mut finer) = (Vec::new(), None::<Position>);
     loop {
         let level = join(group, &levels.len().to_string());
-        let Some(shape) = read_info(storage, &level)
-            .ok()
-            .and_then(|info| json::integers(&info["shape"]))
-        else {
+        let info = read_info(storage, &level).unwrap_or_default();
+        let Some(shape) = json::integers(&info["shape"]) else {
             break;
         };
-        let follows =
-            |(len, finer): (&u64, &u64)| [*finer, finer / 2, finer.div_ceil(2)].contains(len);
-        if finer.filter(|_| !is_declared).is_some_and(|finer| {
-            finer == shape || finer.len() != shape.len() || !shape.iter().zip(&finer).all(follows)
-        }) {
+        if !is_declared && finer.is_some_and(|finer| !is_halved(&finer, &shape)) {
             break;
         }
         levels.push(level);
         finer = Some(shape);
     }
     pyramid(levels, key)
+}
+
+/// Whether `coarser` is half of `finer` along some axes, and the same along the others.
+fn is_halved(finer: &[u64], coarser: &[u64]) -> bool {
+    let fits = |(fine, coarse): (&u64, &u64)| [*fine, fine / 2, fine.div_ceil(2)].contains(coarse);
+    finer != coarser && finer.len() == coarser.len() && finer.iter().zip(coarser).all(fits)
 }
 
 impl Hub {
@@ -332,20 +332,14 @@ impl Array for Hub {
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        listing::objects(
-            self,
-            &join(self.place.directory(), "chunks"),
-            |at| self.object_key(at),
-            |name| {
-                let starts = listing::numbers(name).step_by(2);
-                Some(
-                    starts
-                        .zip(&self.description.grid.cell)
-                        .map(|(start, len)| start / len)
-                        .collect(),
-                )
-            },
-        )
+        // A name gives the start and the end of the chunk along each axis.
+        let parse = |name: &str| {
+            let starts = listing::numbers(name).step_by(2);
+            let starts = starts.zip(&self.description.grid.cell);
+            Some(starts.map(|(start, len)| start / len).collect())
+        };
+        let chunks = join(self.place.directory(), "chunks");
+        listing::objects(self, &chunks, |at| self.object_key(at), parse)
     }
 
     fn decode(&self, _chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {

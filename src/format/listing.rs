@@ -18,39 +18,33 @@ pub(super) fn objects(
     let Some(cells) = array.description().object_grid().map(|grid| grid.cells()) else {
         return Ok(None);
     };
-    let exists = |at: &Position| {
-        at.len() == cells.rank()
-            && (0..at.len()).all(|axis| (cells.start[axis]..cells.end[axis]).contains(&at[axis]))
+    let is_in_grid = |at: &Position| {
+        at.len() == cells.rank() && (0..at.len()).all(|axis| cells.range(axis).contains(&at[axis]))
     };
-    // What stands in the way of an object counts as that object, so that reading it fails.
+    let object_at = |path: &str| parse(path).filter(is_in_grid);
+    // A folder in an object's place, or a file in the place of one of its folders, counts as that
+    // object, so that reading it fails.
     let obstructed = |path: &str, is_directory: bool| {
-        let (key, levels) = (
-            join(directory, path),
-            if is_directory { 0..1 } else { 1..cells.rank() },
-        );
-        let mut below = levels
-            .filter_map(|levels| parse(&format!("{path}{}", "/0".repeat(levels))).filter(exists));
-        below.find(|object| is_within(&object_key(object), &key))
+        let missing_names = if is_directory { 0..1 } else { 1..cells.rank() };
+        for count in missing_names {
+            if let Some(object) = object_at(&format!("{path}{}", "/0".repeat(count)))
+                && is_within(&object_key(&object), &join(directory, path))
+            {
+                return Some(object);
+            }
+        }
+        None
     };
-    let (mut found, mut waiting) = (HashSet::new(), vec![(String::new(), 0)]);
-    while let Some((path, depth)) = waiting.pop() {
-        let key = if path.is_empty() {
-            directory.to_owned()
-        } else {
-            join(directory, &path)
-        };
-        for entry in array
-            .storage()
-            .list(&key)?
-            .into_iter()
-            .filter(|entry| !entry.name.starts_with('.'))
-        {
-            let path = join(&path, &entry.name);
-            let stored = if entry.is_directory {
-                None
-            } else {
-                parse(&path).filter(exists)
-            };
+
+    let mut found = HashSet::new();
+    let mut waiting = vec![(String::new(), 0)];
+    while let Some((folder, depth)) = waiting.pop() {
+        for entry in array.storage().list(&join(directory, &folder))? {
+            if entry.name.starts_with('.') {
+                continue;
+            }
+            let path = join(&folder, &entry.name);
+            let stored = object_at(&path).filter(|_| !entry.is_directory);
             found.extend(stored.or_else(|| obstructed(&path, entry.is_directory)));
             if entry.is_directory && depth < cells.rank() {
                 waiting.push((path, depth + 1));

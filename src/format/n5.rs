@@ -184,37 +184,28 @@ impl N5 {
         })
     }
 
+    /// The first bytes of some block that lies `depth` names below `key`.
     fn start_of_any_block(&self, key: &str, depth: usize) -> Option<Bytes> {
+        let storage = self.place.storage();
         if depth == 0 {
-            return Some(
-                self.place
-                    .storage()
-                    .get(key, Part::Range(0..256))
-                    .ok()??
-                    .bytes,
-            );
+            return Some(storage.get(key, Part::Range(0..256)).ok()??.bytes);
         }
-        let mut numbered = self
-            .place
-            .storage()
-            .list(key)
-            .ok()?
-            .into_iter()
-            .filter(|entry| entry.name.parse::<u64>().is_ok());
-        numbered.find_map(|entry| self.start_of_any_block(&join(key, &entry.name), depth - 1))
+        for entry in storage.list(key).ok()? {
+            if entry.name.parse::<u64>().is_ok()
+                && let Some(start) = self.start_of_any_block(&join(key, &entry.name), depth - 1)
+            {
+                return Some(start);
+            }
+        }
+        None
     }
 
     fn object_key(&self, object: &[u64]) -> String {
-        let path = object
-            .iter()
-            .rev()
-            .map(u64::to_string)
-            .collect::<Vec<_>>()
-            .join("/");
-        join(
-            self.place.directory(),
-            if path.is_empty() { "0" } else { &path },
-        )
+        let mut names: Vec<String> = object.iter().rev().map(u64::to_string).collect();
+        if names.is_empty() {
+            names.push("0".into());
+        }
+        join(self.place.directory(), &names.join("/"))
     }
 }
 
@@ -297,13 +288,11 @@ impl ChunkSink for N5 {
         if dtype.size() > 1 {
             dtype.swap_bytes(values.to_mut());
         }
+        // Mode 0 and the rank, of two bytes each, and then the block's own shape.
         let mut block = vec![0, 0, 0, shape.len() as u8];
-        block.extend(
-            shape
-                .iter()
-                .rev()
-                .flat_map(|len| (*len as u32).to_be_bytes()),
-        );
+        for len in shape.iter().rev() {
+            block.extend((*len as u32).to_be_bytes());
+        }
         match self.compression {
             Compression::None => block.extend_from_slice(&values),
             Compression::Lz4Block if self.writes_java_lz4() => {

@@ -1,16 +1,15 @@
 //! Neuroglancer's precomputed volumes. One `info` describes every scale, with lists in x, y, z.
 
 mod create;
+mod encoding;
 mod names;
 mod segmentation;
 mod shard;
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use image::ImageFormat;
 use serde_json::Value;
 use smallvec::smallvec;
 
@@ -24,11 +23,10 @@ use super::{
     json, listing, packing, picture,
 };
 use crate::error::{IoContext, Result, error, fail};
-use crate::index::{Dtype, Grid, Position, element_count};
-use crate::limits::MAX_CHUNK_BYTES;
+use crate::index::{Grid, Position};
 use crate::storage::{ObjectWriter, Part, Storage, Version, join};
+use encoding::Encoding;
 use names::ChunkNames;
-use segmentation::Blocks;
 use shard::Sharding;
 
 const INFO: &str = "info";
@@ -43,20 +41,12 @@ pub(super) const FORMAT: StoreFormat = StoreFormat {
     creators: &[create::CREATOR],
 };
 
-enum Encoding {
-    Raw,
-    Image(ImageFormat),
-    /// With the block size in z, y, x.
-    Segmentation([u64; 3]),
-}
-
 struct Precomputed {
     place: Place,
     /// It differs from where the scale is shown if its key is a longer path.
     chunk_directory: String,
     description: Description,
     encoding: Encoding,
-    channels: usize,
     most_chunk_bytes: u64,
     sharding: Option<Sharding>,
     names: ChunkNames,
@@ -102,7 +92,7 @@ fn read_only_reason(
 ) -> Option<String> {
     if scale["locked"] == true {
         Some("its info says \"locked\": true; unlock the scale to write".into())
-    } else if matches!(encoding, Encoding::Image(ImageFormat::Jpeg)) {
+    } else if encoding.is_lossy() {
         Some(picture::LOSSY.into())
     } else if !is_inside {
         Some(format!(
@@ -189,14 +179,10 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
     })?;
 
     // A scale without a resolution must not pass for the finest.
-    if scales.iter().all(|scale| resolution(scale).is_some()) {
-        let voxel_volume = |scale: &Value| {
-            resolution(scale)
-                .unwrap_or_default()
-                .iter()
-                .product::<f64>()
-        };
-        scales.sort_by(|a, b| voxel_volume(a).total_cmp(&voxel_volume(b)));
+    let voxel_volume = |scale: &Value| Some(resolution(scale)?.iter().product::<f64>());
+    if scales.iter().all(|scale| voxel_volume(scale).is_some()) {
+        let volume_of = |scale: &Value| voxel_volume(scale).unwrap_or_default();
+        scales.sort_by(|a, b| volume_of(a).total_cmp(&volume_of(b)));
     }
     let levels = scales
         .into_iter()
@@ -204,31 +190,6 @@ pub(super) fn open(storage: &Arc<dyn Storage>, key: &str) -> Result<Option<Node>
         .map(|name| join(volume, &name));
     array.description.pyramid = metadata::pyramid(levels.collect(), key);
     Ok(Some(Node::Array(Arc::new(array))))
-}
-
-fn parse_encoding(name: &str, scale: &Value, dtype: Dtype, channels: u64) -> Result<Encoding> {
-    Ok(match (name, dtype, channels) {
-        ("raw", ..) => Encoding::Raw,
-        ("jpeg", Dtype::U8, 1 | 3) => Encoding::Image(ImageFormat::Jpeg),
-        ("png", Dtype::U8 | Dtype::U16, 1..=4) => Encoding::Image(ImageFormat::Png),
-        ("compressed_segmentation", Dtype::U32 | Dtype::U64, _) => {
-            let [x, y, z] = field(scale, "compressed_segmentation_block_size")?;
-            if element_count(&[x, y, z])
-                .is_none_or(|count| count == 0 || count > MAX_CHUNK_BYTES / 8)
-            {
-                fail!(
-                    Corrupt,
-                    "its segmentation blocks of {:?} are empty or too large; repair the file",
-                    [x, y, z]
-                );
-            }
-            Encoding::Segmentation([z, y, x])
-        }
-        _ => fail!(
-            Unsupported,
-            "the encoding '{name}' is not supported for {channels} x {dtype}; convert it to raw"
-        ),
-    })
 }
 
 impl Precomputed {
@@ -260,16 +221,9 @@ impl Precomputed {
             .is_some_and(|kind| kind.eq_ignore_ascii_case("segmentation"));
 
         description.codec = field::<String>(scale, "encoding")?.to_lowercase();
-        let encoding = parse_encoding(&description.codec, scale, dtype, channels)?;
-        let (mut most_chunk_bytes, mut block_size) =
-            (description.chunk_bytes() as u64 * 4 + (1 << 20), [0; 3]);
-        if let Encoding::Segmentation(size) = encoding {
-            let words = Blocks(Grid::new(&[cell[2], cell[1], cell[0]], &size)).most_words();
-            (most_chunk_bytes, block_size) = (
-                most_chunk_bytes + words.saturating_mul(4 * channels).min(64 << 20),
-                size,
-            );
-        }
+        let encoding = Encoding::parse(&description.codec, scale, dtype, channels)?;
+        let most_chunk_bytes = encoding.most_bytes(&description.grid.cell, description.chunk_bytes());
+        let block_size = encoding.block_size();
         let sharding = match &scale["sharding"] {
             Value::Null => None,
             settings => Some(Sharding::parse(
@@ -291,11 +245,9 @@ impl Precomputed {
             serde_json::json!([description.codec, path, offset, block_size, sharded]).to_string();
         if let Some(sharding) = &sharding {
             description.chunks_per_object = None;
-            description.codec += if sharding.data_compression == Compression::None {
-                ""
-            } else {
-                "+gzip"
-            };
+            if sharding.data_compression != Compression::None {
+                description.codec += "+gzip";
+            }
         }
         let is_inside = is_within(&chunk_directory, volume);
         if !is_inside {
@@ -307,7 +259,6 @@ impl Precomputed {
             chunk_directory,
             description,
             encoding,
-            channels: channels as usize,
             most_chunk_bytes,
             sharding,
             names: ChunkNames::default(),
@@ -349,19 +300,27 @@ impl Precomputed {
             return join(&self.chunk_directory, &sharding.file_name(object[0]));
         }
         let region = self.description.grid.region(object);
-        let ranges =
-            self.description
-                .axes
-                .iter()
-                .enumerate()
-                .rev()
-                .take(3)
-                .map(|(number, axis)| {
-                    let [start, end] = [region.start[number], region.end[number]]
-                        .map(|at| axis.voxel_offset + at as i64);
-                    format!("{start}-{end}")
-                });
-        join(&self.chunk_directory, &ranges.collect::<Vec<_>>().join("_"))
+        let mut ranges = Vec::new();
+        for (number, axis) in self.description.axes.iter().enumerate().rev().take(3) {
+            let start = axis.voxel_offset + region.start[number] as i64;
+            let end = axis.voxel_offset + region.end[number] as i64;
+            ranges.push(format!("{start}-{end}"));
+        }
+        join(&self.chunk_directory, &ranges.join("_"))
+    }
+
+    /// The chunk that a file with a name such as `0-64_-64-0_8-16` holds.
+    fn chunk_named(&self, name: &str) -> Option<Position> {
+        let Description { grid, axes, .. } = &self.description;
+        let mut chunk: Position = axes.iter().map(|_| 0).collect();
+        for (range, axis) in name.split('_').zip((0..axes.len()).rev()) {
+            // The start may have a minus sign of its own.
+            let dash = range.get(1..)?.find('-')? + 1;
+            let start: i64 = range[..dash].parse().ok()?;
+            let position = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?).ok()?;
+            chunk[axis] = position / grid.cell[axis];
+        }
+        Some(chunk)
     }
 }
 
@@ -424,52 +383,20 @@ impl Array for Precomputed {
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        let Description { grid, axes, .. } = &self.description;
-        listing::objects(
-            self,
-            &self.chunk_directory,
-            |at| self.object_key(at),
-            |name| {
-                let mut object: Position = axes.iter().map(|_| 0).collect();
-                for (range, axis) in name.split('_').zip((0..axes.len()).rev()) {
-                    // The start may have a minus sign of its own.
-                    let start: i64 = range[..range.get(1..)?.find('-')? + 1].parse().ok()?;
-                    object[axis] = u64::try_from(start.checked_sub(axes[axis].voxel_offset)?)
-                        .ok()?
-                        / grid.cell[axis];
-                }
-                Some(object)
-            },
-        )
+        let (key_of, parse) = (|at: &[u64]| self.object_key(at), |name: &str| self.chunk_named(name));
+        listing::objects(self, &self.chunk_directory, key_of, parse)
     }
 
     fn decode(&self, chunk: &[u64], encoded: &Bytes, voxels: &mut [u8]) -> Result<()> {
         let (grid, item_size) = (&self.description.grid, self.description.dtype.size());
         let shape = grid.region(chunk).shape();
-        let expanded = || match self.data_compression() {
-            Some(compression) => compression
-                .decompress(encoded, self.most_chunk_bytes as usize)
-                .map(Cow::from),
-            None => Ok(Cow::from(&encoded[..])),
-        };
         packing::decode_clipped(&shape, &grid.cell, item_size, voxels, |out| {
-            match &self.encoding {
-                Encoding::Raw => self
-                    .data_compression()
-                    .unwrap_or(&Compression::None)
-                    .decompress_into(encoded, out),
-                Encoding::Image(format) => {
-                    packing::decode_interleaved(self.channels, item_size, out, |out| {
-                        picture::decode(*format, &expanded()?, self.channels, item_size, out)
-                    })
-                }
-                Encoding::Segmentation(size) => {
-                    let blocks = Blocks(Grid::new(&shape[shape.len() - 3..], size));
-                    if item_size == 4 {
-                        blocks.decode::<4>(&expanded()?, out)
-                    } else {
-                        blocks.decode::<8>(&expanded()?, out)
-                    }
+            match (self.data_compression(), &self.encoding) {
+                (None, encoding) => encoding.decode(encoded, &shape, item_size, out),
+                (Some(compression), Encoding::Raw) => compression.decompress_into(encoded, out),
+                (Some(compression), encoding) => {
+                    let expanded = compression.decompress(encoded, self.most_chunk_bytes as usize)?;
+                    encoding.decode(&expanded, &shape, item_size, out)
                 }
             }
         })
@@ -488,20 +415,11 @@ impl ChunkSink for Precomputed {
             sharding.check_layout(storage, &located.key, located.version.is_some())?;
             return Ok(located);
         }
-        Ok(
-            match self.names.find(storage, &self.object_key(object), |key| {
-                storage.version(key)
-            })? {
-                Some((key, version)) => Located {
-                    key,
-                    version: Some(version),
-                },
-                None => Located {
-                    key: key + self.new_ending(storage)?,
-                    version: None,
-                },
-            },
-        )
+        let (key, version) = match self.names.find(storage, &key, |key| storage.version(key))? {
+            Some((stored, version)) => (stored, Some(version)),
+            None => (key + self.new_ending(storage)?, None),
+        };
+        Ok(Located { key, version })
     }
 
     fn stored_version(&self, fetched: Option<Version>) -> Option<Version> {
@@ -516,24 +434,7 @@ impl ChunkSink for Precomputed {
         let (grid, item_size) = (&self.description.grid, self.description.dtype.size());
         let shape = grid.region(chunk).shape();
         let voxels = packing::clip(&shape, &grid.cell, item_size, voxels);
-        let encoded = match &self.encoding {
-            Encoding::Raw => voxels,
-            Encoding::Image(ImageFormat::Png) => {
-                let pixels = packing::interleave(self.channels, item_size, &voxels);
-                picture::encode_png(&pixels, shape[shape.len() - 1], self.channels, item_size)?
-                    .into()
-            }
-            Encoding::Image(_) => fail!(ReadOnly, "{}", picture::LOSSY),
-            Encoding::Segmentation(size) => {
-                let blocks = Blocks(Grid::new(&shape[shape.len() - 3..], size));
-                if item_size == 4 {
-                    blocks.encode::<4>(&voxels)?
-                } else {
-                    blocks.encode::<8>(&voxels)?
-                }
-                .into()
-            }
-        };
+        let encoded = self.encoding.encode(voxels, &shape, item_size)?;
         if encoded.len() as u64 > self.most_chunk_bytes {
             fail!(
                 TooLarge,

@@ -10,6 +10,7 @@ mod container;
 mod site;
 #[cfg(test)]
 mod tests;
+mod zips;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
@@ -25,15 +26,12 @@ use super::table::{self, STORE_FORMATS};
 use super::{Array, amended};
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
-use crate::storage::{self, Deadline, Location, Storage, ZipStorage, join};
 use access::Accesses;
+use crate::storage::{self, Deadline, Location, Storage, join};
 use container::Container;
 use site::Site;
+use zips::Zips;
 
-const ZIP_ENDINGS: [&str; 2] = [".zip", ".ozx"];
-/// Zip files with these endings are listed without a look inside.
-const STORE_ZIP_ENDINGS: [&str; 3] = [".zarr.zip", ".n5.zip", ".ozx"];
-const REMEMBERED_ZIPS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 const REMEMBERED_GROUPS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 pub(crate) enum Node {
@@ -68,15 +66,12 @@ impl Member {
 #[derive(Clone)]
 pub(crate) struct Source {
     root: Site,
-    /// By address, since a zip's directory is slow to read.
-    zips: Memo<Arc<dyn Storage>>,
+    zips: Arc<Zips>,
     /// By the address of a group, as of the last look at it. Saves asking every ancestor of a path.
-    members: Memo<Arc<[Member]>>,
+    members: Arc<Mutex<LruCache<String, Arc<[Member]>>>>,
     /// Set if the root is a folder of edits, or lies in one.
     edits: Option<Arc<Edits>>,
 }
-
-type Memo<T> = Arc<Mutex<LruCache<String, T>>>;
 
 impl Source {
     /// Opens a path or URL. Fails if there is no such place, or no store in it.
@@ -182,7 +177,7 @@ impl Source {
     pub(crate) fn at(storage: Arc<dyn Storage>, key: String) -> Self {
         Self {
             root: Site::new(storage, key),
-            zips: Arc::new(Mutex::new(LruCache::new(REMEMBERED_ZIPS))),
+            zips: Arc::default(),
             members: Arc::new(Mutex::new(LruCache::new(REMEMBERED_GROUPS))),
             edits: None,
         }
@@ -333,7 +328,7 @@ impl Source {
             let is_shown = if entry.is_directory {
                 !child.loops()
             } else {
-                container::is_listed(&entry.name) || self.is_zipped_store(&child)
+                container::is_listed(&entry.name) || self.zips.holds_store(&child)
             };
             if is_shown {
                 names.insert(entry.name);
@@ -426,7 +421,7 @@ impl Source {
         if site.container.is_some() {
             return Ok(site);
         }
-        if let Some(zip) = self.enter_zip(&site)? {
+        if let Some(zip) = self.zips.enter(&site)? {
             return Ok(zip);
         }
         site.container = Container::by_name(&site)?;
@@ -488,32 +483,6 @@ impl Source {
         Ok(members)
     }
 
-    /// The root of the zip file at `site`, if it is one.
-    fn enter_zip(&self, site: &Site) -> Result<Option<Site>> {
-        if site.in_zip
-            || !ends_with_any(&site.key, &ZIP_ENDINGS)
-            || site.storage.stat(&site.key)?.is_none()
-        {
-            return Ok(None);
-        }
-        let open = || -> Arc<dyn Storage> {
-            Arc::new(ZipStorage::new(site.storage.clone(), site.key.clone()))
-        };
-        let storage = self.zips.lock().get_or_insert(site.address(), open).clone();
-        Ok(Some(Site {
-            storage,
-            key: String::new(),
-            in_zip: true,
-            ..site.clone()
-        }))
-    }
-
-    fn is_zipped_store(&self, file: &Site) -> bool {
-        let Ok(Some(zip)) = self.enter_zip(file) else {
-            return false;
-        };
-        ends_with_any(&file.key, &STORE_ZIP_ENDINGS) || zip.holds_store().unwrap_or(false)
-    }
 }
 
 /// Whether a directory can have this name, and it is not hidden or an archiver's leftover.

@@ -76,32 +76,33 @@ pub(super) fn mag_name(factors: &[u64]) -> String {
         .join("-")
 }
 
-/// Finest first.
-fn mags(layer: &Value) -> Result<Vec<Mag<'_>>> {
-    let listed = [("mags", "mag"), ("wkwResolutions", "resolution")];
-    let entries = listed.into_iter().flat_map(|(list, name)| {
-        items(&layer[list])
-            .iter()
-            .map(move |entry| (entry, &entry[name]))
-    });
-    let parse = |(entry, mag): (_, &Value)| match json::whole(mag)
-        .map(|factor| [factor; 3])
-        .or_else(|| json::integers(mag)?[..].try_into().ok())
-    {
-        Some(factors) if !factors.contains(&0) => Ok(Mag { factors, entry }),
+/// One factor for all axes, or a list of three.
+fn parse_mag(mag: &Value) -> Result<[u64; 3]> {
+    let factors = match json::whole(mag) {
+        Some(factor) => Some([factor; 3]),
+        None => json::integers(mag).and_then(|list| list[..].try_into().ok()),
+    };
+    match factors {
+        Some(factors) if !factors.contains(&0) => Ok(factors),
         _ => fail!(
             Corrupt,
             "the mag {:.100} is not three whole numbers above zero; repair the file",
             mag.to_string()
         ),
-    };
-    let mut mags = entries.map(parse).collect::<Result<Vec<_>>>()?;
-    mags.sort_by_key(|mag| {
-        (
-            mag.factors.into_iter().fold(1, u64::saturating_mul),
-            mag.factors,
-        )
-    });
+    }
+}
+
+/// Finest first.
+fn mags(layer: &Value) -> Result<Vec<Mag<'_>>> {
+    let mut mags = Vec::new();
+    for (list, field) in [("mags", "mag"), ("wkwResolutions", "resolution")] {
+        for entry in items(&layer[list]) {
+            let factors = parse_mag(&entry[field])?;
+            mags.push(Mag { factors, entry });
+        }
+    }
+    let volume = |mag: &Mag| mag.factors.into_iter().fold(1, u64::saturating_mul);
+    mags.sort_by_key(|mag| (volume(mag), mag.factors));
     mags.dedup_by_key(|mag| mag.factors);
     Ok(mags)
 }
@@ -123,7 +124,7 @@ fn layer_number(properties: &Value, name: &str) -> Option<usize> {
 }
 
 /// The properties above the directory `layer`, and its number in them. Damage there is the
-/// dataset's to report, and no reason to lose what else lies below it.
+/// dataset's to report, and is an error here only if the layer `needs_properties`.
 fn find_layer(
     storage: &dyn Storage,
     layer: &str,
@@ -310,17 +311,17 @@ fn other_owner(
     dataset: &str,
     layer_name: &str,
 ) -> Option<String> {
-    let resolved = |key: &str| {
-        (!storage.is_remote())
-            .then(|| storage::open(&storage.address(key)).ok())
-            .flatten()
-    };
-    let ((disk, mag), (_, dataset)) = resolved(stored).zip(resolved(dataset))?;
-    let (owner, _) = split(&mag).filter(|(owner, _)| *owner != join(&dataset, layer_name))?;
-    find_layer(&*disk, owner, || false)
-        .ok()
-        .flatten()
-        .map(|_| disk.address(owner))
+    if storage.is_remote() {
+        return None;
+    }
+    let (disk, real_mag) = storage::open(&storage.address(stored)).ok()?;
+    let (_, real_dataset) = storage::open(&storage.address(dataset)).ok()?;
+    let (owner, _) = split(&real_mag)?;
+    if owner == join(&real_dataset, layer_name) {
+        return None;
+    }
+    find_layer(&*disk, owner, || false).ok()??;
+    Some(disk.address(owner))
 }
 
 /// The layer's box in the voxels of `mag`, rounded outwards.
@@ -341,16 +342,13 @@ fn bounds(layer: &Value, mag: &Mag) -> Result<Region> {
         field(&given, "height")?,
         field(&given, "depth")?,
     ];
-    Ok(Region::from_ranges((0..3).map(|axis| {
-        let (start, size, factor) = (
-            u64::from(start[axis]),
-            u64::from(size[axis]),
-            mag.factors[axis],
-        );
-        start / factor..if size == 0 {
-            0
-        } else {
-            (start + size).div_ceil(factor)
-        }
-    })))
+    let range = |axis: usize| {
+        let (start, factor) = (u64::from(start[axis]), mag.factors[axis]);
+        let end = match size[axis] {
+            0 => 0,
+            size => (start + u64::from(size)).div_ceil(factor),
+        };
+        start / factor..end
+    };
+    Ok(Region::from_ranges((0..3).map(range)))
 }

@@ -7,7 +7,7 @@ use super::pending::{preview, publish};
 use crate::error::{Result, error, fail};
 use crate::format::create::{Documents, Format, NewImage, describe_class_group};
 use crate::format::{Source, record_creation};
-use crate::index::{Axis, Dtype, Unit, spatial_axes};
+use crate::index::{Axis, Dtype, Scale, Unit, spatial_axes};
 use crate::storage::join;
 
 /// How far from a whole number of voxels a length may be, through rounding in its decimals.
@@ -159,37 +159,12 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
         );
     }
     if let Some(letters) = &options.axes {
-        let letters = letters.to_lowercase().replace(',', "");
-        let mut known = "tczyx".chars();
-        if letters.len() != shape.len()
-            || !letters
-                .chars()
-                .all(|letter| known.any(|next| next == letter))
-        {
-            fail!(
-                Usage,
-                "--axes needs one of the letters tczyx, in that order, for each length in --shape"
-            );
-        }
-        axes = letters.chars().map(Axis::named).collect();
+        axes = parse_axes(letters, shape.len())?;
     }
     options.design.calibrate(&mut axes)?;
-    for ((low, high), scale) in options
-        .bounds
-        .iter()
-        .zip(axes.iter_mut().filter_map(|axis| axis.scale.as_mut()))
-    {
-        let [low, high] = [low, high].map(|end| match (end.unit, scale.length_unit()) {
-            (Some(own), Some(shared)) => own.convert(end.value, shared),
-            (Some(_), None) => f64::NAN,
-            (None, _) => end.value,
-        });
-        if low.is_nan() || high.is_nan() || low >= high {
-            fail!(
-                Usage,
-                "each of --bounds must go from low to high, and has a unit only if --voxel-size has one"
-            );
-        }
+    let scales = axes.iter_mut().filter_map(|axis| axis.scale.as_mut());
+    for (bounds, scale) in options.bounds.iter().zip(scales) {
+        let (low, high) = in_unit_of(scale, bounds)?;
         shape.push(((high - low) / scale.step - SLACK).ceil() as u64);
         // cellmap-data takes the translation for the low corner, where OME means the first centre.
         scale.centre = if has_classes {
@@ -223,6 +198,34 @@ fn design_image(options: &Create, format: Format) -> Result<NewImage> {
         channels,
         ..options.design.image(format, &axes, dtype, &|_| 1)?
     })
+}
+
+fn parse_axes(letters: &str, rank: usize) -> Result<Vec<Axis>> {
+    let letters = letters.to_lowercase().replace(',', "");
+    let mut later = "tczyx".chars();
+    let is_in_order = letters.chars().all(|it| later.any(|known| known == it));
+    if letters.len() != rank || !is_in_order {
+        fail!(
+            Usage,
+            "--axes needs one of the letters tczyx, in that order, for each length in --shape"
+        );
+    }
+    Ok(letters.chars().map(Axis::named).collect())
+}
+
+/// One of `--bounds`, in the unit of its axis.
+fn in_unit_of(scale: &Scale, (low, high): &(Length, Length)) -> Result<(f64, f64)> {
+    let convert = |end: &Length| match end.unit {
+        Some(own) => Some(own.convert(end.value, scale.length_unit()?)),
+        None => Some(end.value),
+    };
+    match convert(low).zip(convert(high)) {
+        Some((low, high)) if low < high => Ok((low, high)),
+        _ => fail!(
+            Usage,
+            "each of --bounds must go from low to high, and has a unit only if --voxel-size has one"
+        ),
+    }
 }
 
 /// WKW and precomputed state an origin as a number of voxels.

@@ -289,54 +289,55 @@ impl Design {
         }
         image.shard = match format.grouping {
             Grouping::Cubes => {
-                let block = chunk[rank - 1];
-                let reach = |&axis: &usize| {
-                    shape[axis]
-                        .saturating_add_signed(axes[axis].voxel_offset)
-                        .min(1024)
-                };
-                let cube = self.cube_size.unwrap_or(
-                    spatial
-                        .iter()
-                        .map(reach)
-                        .fold(block.min(1 << 15), u64::max)
-                        .next_power_of_two(),
-                );
-                let is_cubic = spatial.iter().all(|&axis| chunk[axis] == block);
-                if !(is_cubic
-                    && block.is_power_of_two()
-                    && cube.is_power_of_two()
-                    && block <= cube
-                    && cube <= 1 << 15)
-                {
-                    fail!(
-                        Usage,
-                        "WKW needs cubes whose sides are powers of two, such as --chunks 32 --cube-size 1024"
-                    );
-                }
-                Some(per_axis("", &[cube], &chunk)?)
+                let side = self.cube_side(&shape, &axes, &chunk)?;
+                Some(per_axis("--cube-size", &[side], &chunk)?)
             }
             Grouping::Shards if !self.shards.is_empty() => {
                 let shard = per_axis("--shards", &self.shards, &chunk)?;
-                for (chunk, shard) in chunk.iter_mut().zip(&shard) {
-                    if self.chunks.is_empty() {
-                        *chunk = (1..=*chunk)
-                            .rev()
-                            .find(|len| shard.is_multiple_of(*len))
-                            .unwrap_or(1);
-                    } else if !shard.is_multiple_of(*chunk) {
-                        fail!(
-                            Usage,
-                            "--shards has {shard} voxels where --chunks has {chunk}; make it a multiple"
-                        );
-                    }
-                }
+                self.fit_into_shard(&mut chunk, &shard)?;
                 Some(shard)
             }
             Grouping::Shards if self.chunks.is_empty() => choose_shard(&shape, &axes, &chunk, size),
             _ => None,
         };
         image.chunk = chunk;
+        Ok(())
+    }
+
+    /// By default a cube holds the whole image, up to 1024 voxels a side.
+    fn cube_side(&self, shape: &[u64], axes: &[Axis], chunk: &[u64]) -> Result<u64> {
+        const LARGEST: u64 = 1 << 15;
+        let (spatial, block) = (spatial_axes(axes), chunk[chunk.len() - 1]);
+        let mut needed = block.min(LARGEST);
+        for &axis in &spatial {
+            let end = shape[axis].saturating_add_signed(axes[axis].voxel_offset);
+            needed = needed.max(end.min(1024));
+        }
+        let cube = self.cube_size.unwrap_or(needed.next_power_of_two());
+        let is_cubic = spatial.iter().all(|&axis| chunk[axis] == block);
+        let are_powers = block.is_power_of_two() && cube.is_power_of_two();
+        if !is_cubic || !are_powers || !(block..=LARGEST).contains(&cube) {
+            fail!(
+                Usage,
+                "WKW needs cubes whose sides are powers of two, such as --chunks 32 --cube-size 1024"
+            );
+        }
+        Ok(cube)
+    }
+
+    /// Shortens a chunk that slicefs chose until it divides the shard. One that was given has to.
+    fn fit_into_shard(&self, chunk: &mut [u64], shard: &[u64]) -> Result<()> {
+        for (chunk, shard) in chunk.iter_mut().zip(shard) {
+            if self.chunks.is_empty() {
+                let divides = |len: &u64| shard.is_multiple_of(*len);
+                *chunk = (1..=*chunk).rev().find(divides).unwrap_or(1);
+            } else if !shard.is_multiple_of(*chunk) {
+                fail!(
+                    Usage,
+                    "--shards has {shard} voxels where --chunks has {chunk}; make it a multiple"
+                );
+            }
+        }
         Ok(())
     }
 

@@ -50,6 +50,22 @@ enum Item<'a> {
     Group(usize),
 }
 
+impl<'a> Item<'a> {
+    fn number(self) -> Option<u64> {
+        match self {
+            Self::Number(number) => Some(number),
+            _ => None,
+        }
+    }
+
+    fn bytes(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Bytes(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Machine<'a> {
     stack: Vec<Item<'a>>,
@@ -130,50 +146,37 @@ impl<'a> Machine<'a> {
         Some(self.stack.split_off(self.stack.len().checked_sub(count)?))
     }
 
+    fn items(&self, group: Item<'a>) -> Option<&[Item<'a>]> {
+        match group {
+            Item::Group(number) => Some(&self.groups[number]),
+            _ => None,
+        }
+    }
+
+    /// As in Python, the last of several values for a key counts.
+    fn value(&self, dict: Item<'a>, name: &str) -> Option<Item<'a>> {
+        let (pairs, _) = self.items(dict)?.as_chunks::<2>();
+        let has_name = |[key, _]: &&[Item; 2]| key.bytes() == Some(name.as_bytes());
+        Some(pairs.iter().rfind(has_name)?[1])
+    }
+
     fn chunk(&self, dict: Item<'a>, has_images: bool) -> Option<Chunk<'a>> {
-        let items = |item| {
-            if let Item::Group(group) = item {
-                Some(&self.groups[group])
-            } else {
-                None
+        let mut chunk = Chunk {
+            shape: Position::new(),
+            dtype: self.value(dict, "dtype")?.bytes()?,
+            payloads: Vec::new(),
+        };
+        for len in self.items(self.value(dict, "shape")?)? {
+            chunk.shape.push(len.number()?);
+        }
+        if has_images {
+            for image in self.items(self.value(dict, "images")?)? {
+                chunk.payloads.push(image.bytes()?);
             }
-        };
-        let bytes = |item: &Item<'a>| {
-            if let Item::Bytes(bytes) = *item {
-                Some(bytes)
-            } else {
-                None
-            }
-        };
-        let number = |item: &Item| {
-            if let Item::Number(number) = *item {
-                Some(number)
-            } else {
-                None
-            }
-        };
-        let pairs = items(dict)?.as_chunks::<2>().0;
-        let value = |name: &str| {
-            Some(
-                pairs
-                    .iter()
-                    .rfind(|[key, _]| bytes(key) == Some(name.as_bytes()))?[1],
-            )
-        };
-        Some(Chunk {
-            shape: items(value("shape")?)?
-                .iter()
-                .map(number)
-                .collect::<Option<_>>()?,
-            dtype: bytes(&value("dtype")?)?,
-            payloads: match has_images {
-                true => items(value("images")?)?
-                    .iter()
-                    .map(bytes)
-                    .collect::<Option<_>>()?,
-                false => vec![bytes(&value("data")?)?],
-            },
-        })
+        } else {
+            chunk.payloads.push(self.value(dict, "data")?.bytes()?);
+        }
+        Some(chunk)
     }
 }
 
@@ -185,14 +188,8 @@ pub(super) fn write(chunk: &Chunk, has_images: bool) -> Vec<u8> {
         out.put_slice(bytes);
     }
     let text = |out: &mut Vec<u8>, text: &[u8]| put(out, BINUNICODE, text.len() as u64, text);
-    let mut out = Vec::with_capacity(
-        chunk
-            .payloads
-            .iter()
-            .map(|payload| payload.len() + 5)
-            .sum::<usize>()
-            + 256,
-    );
+    let payload_bytes: usize = chunk.payloads.iter().map(|it| it.len() + 5).sum();
+    let mut out = Vec::with_capacity(payload_bytes + 256);
     out.extend([PROTO, 3, EMPTY_DICT, MARK]);
     text(&mut out, b"shape");
     out.push(MARK);

@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 
+use bytes::Buf;
+
 use crate::error::{Result, error, fail};
 use crate::index::Grid;
 
@@ -110,30 +112,19 @@ impl Blocks {
         let block_count = self.0.cells().count() as usize;
         let (mut words, mut indexes) = (vec![0; 2 * block_count], Vec::new());
         let mut tables = HashMap::<Vec<u64>, u32>::new();
-        let value = |label: &[u8; N]| {
-            u64::from_le_bytes(std::array::from_fn(|at| {
-                label.get(at).copied().unwrap_or(0)
-            }))
-        };
+        let value = |label: &[u8; N]| (&label[..]).get_uint_le(N);
         for (number, (len, rows)) in self.rows().enumerate() {
             let runs = |start: usize| channel[start..start + len].chunk_by(|a, b| a == b);
-            let mut table: Vec<u64> = rows
-                .clone()
-                .flat_map(|(start, _)| runs(start))
-                .map(|run| value(&run[0]))
-                .collect();
+            let mut table = Vec::new();
+            for (start, _) in rows.clone() {
+                table.extend(runs(start).map(|run| value(&run[0])));
+            }
             table.sort_unstable();
             table.dedup();
-            let width = if table.len() == 1 {
-                0
-            } else {
-                ((table.len() - 1).ilog2() + 1).next_power_of_two() as usize
-            };
+            let width = index_width(table.len());
             let first = indexes.len();
-            indexes.resize(
-                offset(first + (width * block_voxels).div_ceil(32), 29)? as usize,
-                0u32,
-            );
+            let end = offset(first + (width * block_voxels).div_ceil(32), 29)?;
+            indexes.resize(end as usize, 0u32);
             for (start, in_block) in rows.filter(|_| width > 0) {
                 let mut bit = in_block * width;
                 for run in runs(start) {
@@ -144,20 +135,20 @@ impl Blocks {
                     }
                 }
             }
-            let place = match tables.get(&table) {
-                Some(place) => *place,
+            // Blocks with the same labels share a table.
+            let table_start = match tables.get(&table) {
+                Some(start) => *start,
                 None => {
-                    let place = offset(words.len(), 24)?;
-                    words.extend(table.iter().flat_map(|label| {
-                        [*label as u32, (label >> 32) as u32]
-                            .into_iter()
-                            .take(N / 4)
-                    }));
-                    *tables.entry(table).or_insert(place)
+                    let start = offset(words.len(), 24)?;
+                    for label in &table {
+                        words.extend(&[*label as u32, (label >> 32) as u32][..N / 4]);
+                    }
+                    tables.insert(table, start);
+                    start
                 }
             };
-            (words[2 * number], words[2 * number + 1]) =
-                (place | (width as u32) << 24, first as u32);
+            words[2 * number] = table_start | (width as u32) << 24;
+            words[2 * number + 1] = first as u32;
         }
         let indexes_start = offset(words.len(), 31)?;
         for block in 0..block_count {
@@ -168,6 +159,15 @@ impl Blocks {
     }
 }
 
+/// The bits that an index into a table of `len` labels takes: 0, or a power of two.
+fn index_width(len: usize) -> usize {
+    match len {
+        0 | 1 => 0,
+        _ => ((len - 1).ilog2() + 1).next_power_of_two() as usize,
+    }
+}
+
+/// An offset of `words`, if it fits into so many `bits`.
 fn offset(words: usize, bits: u32) -> Result<u32> {
     if words >> bits != 0 {
         fail!(

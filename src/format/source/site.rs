@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::container::{self, Container};
-use super::{ZIP_ENDINGS, ends_with_any, is_plain_name};
+use super::zips::ZIP_ENDINGS;
+use super::{ends_with_any, is_plain_name};
 use crate::error::{Kind, Result, fail};
 use crate::format::create::IMPORT_RECORD;
 use crate::format::edits;

@@ -81,27 +81,9 @@ fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<S
             later_version(version)
         );
     }
-    let scale = &properties["scale"];
-    let unit = scale["unit"]
-        .as_str()
-        .and_then(Unit::parse)
-        .unwrap_or(Unit::Nanometer);
-    let shared = numbers(scale.get("factor").unwrap_or(scale)).unwrap_or_default();
-    let agrees = |(shared, own): (&f64, &f64)| {
-        (unit.convert(*shared, Unit::Nanometer) / own - 1.0).abs() < 1e-4
-    };
-    if image.axes.iter().any(|axis| axis.scale.is_some()) && !shared.iter().zip(&voxel).all(agrees)
-    {
-        let shared: Vec<_> = shared
-            .iter()
-            .rev()
-            .map(|edge| format!("{edge}{}", unit.symbol()))
-            .collect();
-        let (address, shared) = (documents.storage().address(root), shared.join(","));
-        fail!(
-            Invalid,
-            "{address}: its layers share one voxel size, which the new one lacks; give --voxel-size {shared}"
-        );
+    if image.axes.iter().any(|axis| axis.scale.is_some()) {
+        check_voxel_size(&properties["scale"], &voxel)
+            .map_err(|error| error.within(documents.storage().address(root)))?;
     }
     let Some(layers) = properties["dataLayers"].as_array_mut() else {
         return not_multiscale();
@@ -110,6 +92,26 @@ fn describe(image: &NewImage, documents: &mut Documents, root: &str) -> Result<S
     layers.push(layer);
     documents.set(&join(root, PROPERTIES), &properties)?;
     Ok(key)
+}
+
+/// Fails unless a new layer's `voxel`, in nanometres, is the dataset's `scale`.
+fn check_voxel_size(scale: &Value, voxel: &[f64]) -> Result<()> {
+    let unit = scale["unit"].as_str().and_then(Unit::parse);
+    let unit = unit.unwrap_or(Unit::Nanometer);
+    let shared = numbers(scale.get("factor").unwrap_or(scale)).unwrap_or_default();
+    let agrees = |(shared, own): (&f64, &f64)| {
+        (unit.convert(*shared, Unit::Nanometer) / own - 1.0).abs() < 1e-4
+    };
+    if shared.iter().zip(voxel).all(agrees) {
+        return Ok(());
+    }
+    let spell = |edge: &f64| format!("{edge}{}", unit.symbol());
+    let edges: Vec<String> = shared.iter().rev().map(spell).collect();
+    fail!(
+        Invalid,
+        "its layers share one voxel size, which the new one lacks; give --voxel-size {}",
+        edges.join(",")
+    )
 }
 
 /// The x,y,z factors that the directory of a level is named after.

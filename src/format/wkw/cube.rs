@@ -250,18 +250,15 @@ impl Rebuild<'_> {
     fn write_raw(&self, out: &mut dyn ObjectWriter) -> Result<()> {
         let start_of = |number: u64| HEADER_BYTES + number * self.header.block_bytes();
         let mut written = HEADER_BYTES;
-        let mut put = |start: u64, bytes: &[u8], skip_zeros: bool| {
-            for (at, page) in (start..)
-                .step_by(ZERO_PAGE.len())
-                .zip(bytes.chunks(ZERO_PAGE.len()))
-            {
-                if skip_zeros && *page == ZERO_PAGE[..page.len()] {
+        // Pages of zeros are left as holes, so that a raw cube stays sparse.
+        let mut put = |start: u64, bytes: &[u8]| -> Result<()> {
+            for (number, page) in bytes.chunks(ZERO_PAGE.len()).enumerate() {
+                if *page == ZERO_PAGE[..page.len()] {
                     continue;
                 }
-                if at > written {
+                let at = start + (number * ZERO_PAGE.len()) as u64;
+                if at != written {
                     out.seek(SeekFrom::Start(at)).at(&self.address)?;
-                } else if at < written {
-                    continue;
                 }
                 out.write_all(page).at(&self.address)?;
                 written = at + page.len() as u64;
@@ -272,19 +269,20 @@ impl Rebuild<'_> {
             let end = start_of(kept.end);
             if let Some((file, _)) = self.old {
                 for start in (start_of(kept.start)..end).step_by(PIECE_BYTES as usize) {
-                    put(
-                        start,
-                        &file.read(start..end.min(start + PIECE_BYTES))?,
-                        true,
-                    )?;
+                    put(start, &file.read(start..end.min(start + PIECE_BYTES))?)?;
                 }
             }
             if let Some(at) = changed {
-                put(end, &(self.encoded)(at)?, true)?;
+                put(end, &(self.encoded)(at)?)?;
             }
         }
-        // A raw cube has its full length even if it ends in a hole.
-        put(start_of(self.header.block_count()) - 1, &[0], false)
+        // It has its full length even if it ends in a hole.
+        let len = start_of(self.header.block_count());
+        if written < len {
+            out.seek(SeekFrom::Start(len - 1)).at(&self.address)?;
+            out.write_all(&[0]).at(&self.address)?;
+        }
+        Ok(())
     }
 
     fn write_compressed(&self, out: &mut dyn ObjectWriter) -> Result<()> {

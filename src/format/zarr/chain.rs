@@ -83,18 +83,7 @@ impl Chain {
                         "codec '{name}' comes after the array has become bytes"
                     )));
                 }
-                "transpose" => {
-                    let (whole, order) = (
-                        Selection::whole(&shape),
-                        transpose_order(codec, shape.len())?,
-                    );
-                    let [decoded, encoded] = [&whole, &whole.transpose(&order)]
-                        .map(|selection| Box::new(Placement::dense(selection, dtype.size())));
-                    shape = order.iter().map(|&axis| shape[axis]).collect();
-                    if !order.is_sorted() {
-                        chain.push(Step::Transpose { decoded, encoded }, chain.len);
-                    }
-                }
+                "transpose" => shape = chain.push_transpose(codec, &shape, dtype)?,
                 "bytes" | "endian" => {
                     codec.check_settings(&["endian"])?;
                     match codec.settings["endian"].as_str() {
@@ -107,41 +96,12 @@ impl Chain {
                     continue;
                 }
                 "sharding_indexed" => {
-                    // An absent inner chunk is the fill value as the filters before would encode it.
-                    if chain
-                        .stages
-                        .iter()
-                        .any(|stage| matches!(stage.step, Step::Filter(_)))
-                    {
-                        fail!(
-                            Unsupported,
-                            "a filter before sharding is not supported; move it into the shard"
-                        );
-                    }
-                    let shard = WholeShard::new(codec, &shape, dtype, fill)?;
-                    name = format!("sharded({})", shard.inner);
-                    chain.read_only_reason =
-                        chain.read_only_reason.or(shard.inner.read_only_reason());
-                    let len = shard.encoded_limit();
-                    chain.push(Step::Shard(Box::new(shard)), len);
-                    (is_array, chain.is_fixed) = (false, false);
+                    name = chain.push_shard(WholeShard::new(codec, &shape, dtype, fill)?)?;
+                    is_array = false;
                 }
                 "bitround" => chain.refuse_writes(&name),
                 "delta" | "fixedscaleoffset" | "quantize" | "astype" => {
-                    let filter = Filter::new(codec, dtype)?;
-                    let size = filter.decoded.dtype.size();
-                    if !chain.is_fixed
-                        || !chain.len.is_multiple_of(size)
-                        || (is_array && size != dtype.size())
-                    {
-                        return Err(codec.misconfigured("dtype"));
-                    }
-                    if !filter.is_lossless() {
-                        chain.refuse_writes(&name);
-                    }
-                    dtype = filter.encoded.dtype;
-                    let len = filter.encoded_len(chain.len);
-                    chain.push(Step::Filter(filter), len);
+                    dtype = chain.push_filter(codec, dtype, is_array)?;
                 }
                 _ => {
                     name = chain.push_bytes_codec(codec, dtype.size())?;
@@ -165,6 +125,52 @@ impl Chain {
         } else {
             Ok(chain)
         }
+    }
+
+    /// Gives the shape that results.
+    fn push_transpose(&mut self, codec: &Codec, shape: &[u64], dtype: Dtype) -> Result<Position> {
+        let order = transpose_order(codec, shape.len())?;
+        if !order.is_sorted() {
+            let whole = Selection::whole(shape);
+            let decoded = Box::new(Placement::dense(&whole, dtype.size()));
+            let encoded = Box::new(Placement::dense(&whole.transpose(&order), dtype.size()));
+            self.push(Step::Transpose { decoded, encoded }, self.len);
+        }
+        Ok(order.iter().map(|&axis| shape[axis]).collect())
+    }
+
+    /// Gives the codec's name for people.
+    fn push_shard(&mut self, shard: WholeShard) -> Result<String> {
+        // An absent inner chunk is the fill value as the filters before would encode it.
+        let is_filter = |stage: &Stage| matches!(stage.step, Step::Filter(_));
+        if self.stages.iter().any(is_filter) {
+            fail!(
+                Unsupported,
+                "a filter before sharding is not supported; move it into the shard"
+            );
+        }
+        let (name, len) = (format!("sharded({})", shard.inner), shard.encoded_limit());
+        if self.read_only_reason.is_none() {
+            self.read_only_reason = shard.inner.read_only_reason();
+        }
+        self.is_fixed = false;
+        self.push(Step::Shard(Box::new(shard)), len);
+        Ok(name)
+    }
+
+    /// Gives the type that results.
+    fn push_filter(&mut self, codec: &Codec, dtype: Dtype, is_array: bool) -> Result<Dtype> {
+        let filter = Filter::new(codec, dtype)?;
+        let size = filter.decoded.dtype.size();
+        if !self.is_fixed || !self.len.is_multiple_of(size) || (is_array && size != dtype.size()) {
+            return Err(codec.misconfigured("dtype"));
+        }
+        if !filter.is_lossless() {
+            self.refuse_writes(&codec.name);
+        }
+        let (encoded, len) = (filter.encoded.dtype, filter.encoded_len(self.len));
+        self.push(Step::Filter(filter), len);
+        Ok(encoded)
     }
 
     /// Gives the codec's name for people.

@@ -364,40 +364,28 @@ fn set(documents: &mut Documents, node: &str, name: &str, document: &Value) -> R
     if let Some(members) = copy.pointer_mut("/consolidated_metadata/metadata") {
         *members = json!({});
     }
-    let (holder, pointer) = if is_v3 {
-        (name, "/consolidated_metadata/metadata")
+    let (holder, pointer, marker) = if is_v3 {
+        (name, "/consolidated_metadata/metadata", name)
     } else {
-        (".zmetadata", "/metadata")
+        (".zmetadata", "/metadata", ".zgroup")
     };
-    // Two steps up may be groups that are yet to be described; beyond them the hierarchy is unbroken.
     let mut group = node;
     for steps in 0.. {
         let path = node[group.len()..].trim_start_matches('/');
+        // Zarr 3 lists a member by its path, and never the group itself. Zarr 2 lists documents.
+        let listed_as = if is_v3 { path.to_owned() } else { join(path, name) };
         let key = join(group, holder);
         // Whatever lies above the store may well be unreadable.
-        if let Ok(Some(mut consolidated)) = documents.get(&key)
-            && let Some(members) = consolidated
-                .pointer_mut(pointer)
-                .and_then(Value::as_object_mut)
-            && !(is_v3 && steps == 0)
+        if !listed_as.is_empty()
+            && let Ok(Some(mut consolidated)) = documents.get(&key)
+            && let Some(Value::Object(members)) = consolidated.pointer_mut(pointer)
         {
-            members.insert(
-                if is_v3 {
-                    path.to_owned()
-                } else {
-                    join(path, name)
-                },
-                copy.clone(),
-            );
+            members.insert(listed_as, copy.clone());
             documents.set(&key, &consolidated)?;
         }
-        let is_group = |documents: &mut Documents| {
-            matches!(
-                documents.get(&join(group, if is_v3 { name } else { ".zgroup" })),
-                Ok(Some(_))
-            )
-        };
-        if group.is_empty() || (steps > 2 && !is_group(documents)) {
+        // Up to two steps up, groups may be yet to be described. Beyond, a gap ends the store.
+        let is_in_store = steps <= 2 || matches!(documents.get(&join(group, marker)), Ok(Some(_)));
+        if group.is_empty() || !is_in_store {
             break;
         }
         group = parent(group);
