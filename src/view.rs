@@ -36,7 +36,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Kind, Result, error, fail};
-use crate::index::{Grid, Parts, Position, Region, Tiling, element_count};
+use crate::index::{Grid, Lattice, Parts, Position, Region, Tiling, element_count};
 use crate::limits::MAX_FILE_BYTES;
 pub(crate) use dataset::{Dataset, IdTable, Level, Voxels};
 pub(crate) use file::VoxelFile;
@@ -318,6 +318,11 @@ impl View {
     /// The part of `.info.json` that describes `volume.raw`.
     pub(crate) fn info(&self) -> Map<String, Value> {
         info::describe(self)
+    }
+
+    /// The dataset's voxels that the view shows.
+    pub(crate) fn stored_voxels(&self) -> Lattice {
+        self.values.source(self.geometry.selection()).lattice()
     }
 
     pub(crate) fn out_name(&self) -> Option<&str> {

@@ -25,6 +25,7 @@ pub(super) const NAME: &str = "slicefs-daemon";
 #[derive(Serialize, Deserialize)]
 pub(super) struct Plan {
     pub(super) source: String,
+    pub(super) edits: Option<String>,
     /// Passed as the daemon's argument, where `ps` shows it and it need not be UTF-8.
     #[serde(skip)]
     pub(super) mountpoint: PathBuf,
@@ -52,10 +53,18 @@ impl Plan {
     /// Puts the policy in force for this process, and opens the source under it.
     pub(super) fn open_source(&self) -> Result<Source> {
         Policy::update(|policy| *policy = self.policy.clone());
-        if self.options.tree.share {
-            return Source::open_even_if_empty(&self.source);
+        let source = if self.options.tree.share {
+            Source::open_even_if_empty(&self.source)?
+        } else {
+            Source::open(&self.source)?
+        };
+        let Some(edits) = &self.edits else {
+            return Ok(source);
+        };
+        if !edits.contains("://") {
+            check_outside(&self.mountpoint, "--edits", edits.as_ref())?;
         }
-        Source::open(&self.source)
+        source.with_edits(edits)
     }
 
     /// Mounts in this process. Until the mount is serving, whoever asked for it sees its log too.

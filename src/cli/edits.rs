@@ -1,20 +1,22 @@
 //! `slicefs edits`.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::import::Memory;
 use super::output::{complain, conclude, print, print_lines};
 use crate::error::{Error, Result, fail, printable};
-use crate::format::Source;
 use crate::format::edits::EditsFolder;
+use crate::format::{Array, Source};
 use crate::fuse::control::{self, Request};
 use crate::fuse::{handover, table};
-use crate::index::{Axis, Region};
+use crate::index::{Axis, Lattice, Region};
 use crate::ingest::{Difference, apply_edits, discard_edits, discard_part, list_edits};
-use crate::storage::join;
+use crate::storage::{is_within, join};
 use crate::tree::{Folder, Tree};
+use crate::view::Entry;
 use crate::volume::StateDir;
 
 /// Of each dataset, the text names this many slices and boxes. `--json` has them all.
@@ -77,10 +79,11 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => None,
     };
     publish_waiting_saves(&folder)?;
-    match &args.action {
-        Action::List { json, .. } => return list(&folder, &named.dir, *json),
+    let dir = named.dir.clone();
+    match args.action {
+        Action::List { json, .. } => return list(&folder, &dir, json),
         Action::Discard { path, .. } => {
-            discard(&folder, &named.dir, path.as_deref().unwrap_or_default())?
+            discard(&folder, &dir, path.as_deref().unwrap_or_default())?
         }
         Action::Apply { memory, .. } => {
             let mut lines = Vec::new();
@@ -102,7 +105,7 @@ fn publish_waiting_saves(folder: &EditsFolder) -> Result<()> {
         handover::wait_for_unmounted(&state, Some(&address));
     }
     for mounted in table::all()? {
-        if !crate::storage::is_within(&mounted.source, &printable(&address)) {
+        if !is_within(&mounted.source, &printable(&address)) {
             continue;
         }
         let failures = match control::ask(&mounted, Request::Sync, &mut |_| {}) {
@@ -120,23 +123,47 @@ fn publish_waiting_saves(folder: &EditsFolder) -> Result<()> {
 }
 
 fn discard(folder: &EditsFolder, dir: &str, path: &str) -> Result<()> {
-    let names: Vec<&str> = path.split('/').filter(|it| !["", "."].contains(it)).collect();
+    let names: Vec<&str> = path
+        .split('/')
+        .filter(|it| !["", "."].contains(it))
+        .collect();
     let path = names.join("/");
-    let holds = |edited: &String| crate::storage::is_within(edited, &path);
+    let holds = |edited: &String| is_within(edited, &path);
     if path.is_empty() || folder.edited_paths()?.iter().any(holds) {
         let count = discard_edits(folder, &path)?;
         let plural = if count == 1 { "" } else { "s" };
-        print(format_args!("Discarded the edits of {count} dataset{plural}."))?;
+        print(format_args!(
+            "Discarded the edits of {count} dataset{plural}."
+        ))?;
         return Ok(());
     }
     let tree = super::cat::open_tree(dir)?;
-    let count = match tree.voxels_at(&path)? {
+    let count = match voxels_at(&tree, &path)? {
         Some((array, voxels)) => discard_part(&array, &voxels)?,
         None => 0,
     };
     let plural = if count == 1 { "" } else { "s" };
     print(format_args!("Discarded {count} edited voxel{plural}."))?;
     Ok(())
+}
+
+/// The dataset that a view or a file belongs to, and its voxels there. `None` for a group.
+fn voxels_at(tree: &Tree, path: &str) -> Result<Option<(Arc<dyn Array>, Lattice)>> {
+    tree.walk(path)?;
+    let (parent, name) = path.rsplit_once('/').unwrap_or(("", path));
+    if let Folder::View(folder) = tree.folder_at(parent)?
+        && let Some(Entry::File(file)) = folder.view.lookup(name, &folder.voxels())?
+    {
+        return Ok(Some((folder.dataset.array.clone(), file.core())));
+    }
+    match tree.folder_at(path)? {
+        Folder::View(folder) => {
+            let voxels = folder.view.stored_voxels();
+            Ok(Some((folder.dataset.array.clone(), voxels)))
+        }
+        Folder::Group(_) => Ok(None),
+        Folder::Broken(error) => Err(error),
+    }
 }
 
 fn list(folder: &EditsFolder, dir: &str, as_json: bool) -> Result<ExitCode> {
@@ -163,7 +190,11 @@ fn list(folder: &EditsFolder, dir: &str, as_json: bool) -> Result<ExitCode> {
         let all = json!({"source": source, "changed_voxels": total, "datasets": datasets});
         print(format_args!("{all:#}"))?;
     } else {
-        let differ = if total == 1 { "voxel differs" } else { "voxels differ" };
+        let differ = if total == 1 {
+            "voxel differs"
+        } else {
+            "voxels differ"
+        };
         lines.push(format!("{total} {differ} from {source}"));
         print_lines(lines)?;
     }
@@ -217,7 +248,8 @@ fn as_fields(path: &str, difference: &Difference, slices: &[String]) -> Value {
 }
 
 fn as_lines(path: &str, difference: &Difference, slices: &[String]) -> Vec<String> {
-    let more = |count: usize| (count > MOST_SHOWN).then(|| format!("and {} more", count - MOST_SHOWN));
+    let more =
+        |count: usize| (count > MOST_SHOWN).then(|| format!("and {} more", count - MOST_SHOWN));
     let mut names: Vec<String> = slices.iter().take(MOST_SHOWN).cloned().collect();
     names.extend(more(slices.len()));
     let mut lines = vec![

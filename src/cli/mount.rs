@@ -34,6 +34,9 @@ pub(super) struct Flags {
     /// Allow writing
     #[arg(long)]
     pub(super) rw: bool,
+    /// Allow writing, and keep what is written in this folder or bucket; SOURCE is never written
+    #[arg(long, value_name = "DIR")]
+    edits: Option<String>,
     /// Keep the coarser levels of pyramids up to date with the finest, and make them read-only
     #[arg(long)]
     downsample: bool,
@@ -182,16 +185,27 @@ impl Flags {
         };
         let share = flags.share || spelled.share;
         let usual_view = || if share { "menu" } else { "" }.to_owned();
+        let edits = flags.edits.or(spelled.edits);
+        let mut listed = self.options.iter().flat_map(|list| split_options(list));
+        if edits.is_some() && listed.any(|option| option == "ro") {
+            fail!(
+                Usage,
+                "--edits and -o ro contradict each other; to look at edits, give their DIR as SOURCE"
+            );
+        }
         let tree = crate::tree::Options {
             share,
-            writable: flags.rw || spelled.rw,
+            writable: flags.rw || spelled.rw || edits.is_some(),
             view: flags.view.or(spelled.view).unwrap_or_else(usual_view),
             downsample: flags.downsample || spelled.downsample,
             settings,
             state_dir: flags.state_dir.or(spelled.state_dir),
         };
         if tree.downsample && !tree.writable {
-            fail!(Usage, "--downsample writes the coarser levels; add --rw or --edits");
+            fail!(
+                Usage,
+                "--downsample writes the coarser levels; add --rw or --edits"
+            );
         }
         let options = Options {
             tree,
@@ -212,6 +226,7 @@ impl Flags {
         }
         Ok(Plan {
             source,
+            edits,
             mountpoint,
             options,
             log_file,

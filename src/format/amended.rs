@@ -89,10 +89,6 @@ impl Array for Amended {
         Some(self)
     }
 
-    fn linked_files(&self) -> Result<Vec<String>> {
-        self.inner.linked_files()
-    }
-
     fn sample_shape(&self, sample: &[u64]) -> Result<Position> {
         self.inner.sample_shape(sample)
     }

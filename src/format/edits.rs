@@ -90,7 +90,7 @@ impl EditsFolder {
 
     /// Opens the folder for the edits of `original`, and makes it on first use.
     fn of(original: &Source, text: &str) -> Result<Self> {
-        let (storage, key) = storage::open(text)?;
+        let (storage, key) = storage::open_root(text)?;
         let (address, source) = (storage.address(&key), original.location()?);
         let own = storage.location(&key)?;
         if own == source {
@@ -174,7 +174,10 @@ impl EditsFolder {
     /// The same, from `key` on. `depth` counts the folders of edits that led here.
     pub(super) fn over_original_at(&self, key: &str, depth: usize) -> Result<Source> {
         let original = self.open_original(depth).map_err(|error| {
-            error.within(format_args!("{}: its source cannot be read", self.address()))
+            error.within(format_args!(
+                "{}: its source cannot be read",
+                self.address()
+            ))
         })?;
         let folder = self.clone();
         Ok(Source::of_edits(&Arc::new(Edits { folder, original }), key))
@@ -194,7 +197,7 @@ impl EditsFolder {
             );
         }
         // The record may be a stranger's, so it does not choose the server that gets credentials.
-        let (storage, key) = storage::open(&source.address)?;
+        let (storage, key) = storage::open_root(&source.address)?;
         let found = storage.location(&key)?;
         if found.endpoint != source.endpoint {
             fail!(

@@ -222,7 +222,8 @@ impl Precomputed {
 
         description.codec = field::<String>(scale, "encoding")?.to_lowercase();
         let encoding = Encoding::parse(&description.codec, scale, dtype, channels)?;
-        let most_chunk_bytes = encoding.most_bytes(&description.grid.cell, description.chunk_bytes());
+        let most_chunk_bytes =
+            encoding.most_bytes(&description.grid.cell, description.chunk_bytes());
         let block_size = encoding.block_size();
         let sharding = match &scale["sharding"] {
             Value::Null => None,
@@ -383,7 +384,10 @@ impl Array for Precomputed {
     }
 
     fn stored_objects(&self) -> Result<Option<HashSet<Position>>> {
-        let (key_of, parse) = (|at: &[u64]| self.object_key(at), |name: &str| self.chunk_named(name));
+        let (key_of, parse) = (
+            |at: &[u64]| self.object_key(at),
+            |name: &str| self.chunk_named(name),
+        );
         listing::objects(self, &self.chunk_directory, key_of, parse)
     }
 
@@ -395,7 +399,8 @@ impl Array for Precomputed {
                 (None, encoding) => encoding.decode(encoded, &shape, item_size, out),
                 (Some(compression), Encoding::Raw) => compression.decompress_into(encoded, out),
                 (Some(compression), encoding) => {
-                    let expanded = compression.decompress(encoded, self.most_chunk_bytes as usize)?;
+                    let expanded =
+                        compression.decompress(encoded, self.most_chunk_bytes as usize)?;
                     encoding.decode(&expanded, &shape, item_size, out)
                 }
             }

@@ -19,15 +19,15 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::image_file::{explain_file, explain_folder, is_remote_file};
 use super::edits::{Edits, EditsFolder};
+use super::image_file::{explain_file, explain_folder, is_remote_file};
 use super::metadata::{below, is_within};
 use super::table::{self, STORE_FORMATS};
 use super::{Array, amended};
 use crate::error::{Error, Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
-use access::Accesses;
 use crate::storage::{self, Deadline, Location, Storage, join};
+use access::Accesses;
 use container::Container;
 use site::Site;
 use zips::Zips;
@@ -83,11 +83,12 @@ impl Source {
     /// Like [`Self::open`], but a local folder that holds no store yet is no error.
     pub(crate) fn open_even_if_empty(text: &str) -> Result<Self> {
         let (storage, key) = storage::open(text)?;
-        match Self::open_in(storage.clone(), key.clone()) {
+        match Self::open_in(storage.clone(), key.clone(), 0) {
             Err(error)
                 if error.kind() == Kind::NotFound
                     && !storage.is_remote()
-                    && storage.is_directory(&key)? =>
+                    && storage.is_directory(&key)?
+                    && EditsFolder::around(&storage, &key)?.is_none() =>
             {
                 Ok(Self::at(storage, key))
             }
@@ -266,8 +267,21 @@ impl Source {
         }
     }
 
+    /// Whether [`Self::access`] has anything to say, as it has of local files.
+    pub(crate) fn has_owners(&self) -> bool {
+        match self.original() {
+            Some(original) => original.has_owners(),
+            None => !self.is_remote(),
+        }
+    }
+
     /// The owners and modes that guard the group at `path`, or the dataset `array` there.
     pub(crate) fn access(&self, path: &str, array: Option<&dyn Array>) -> Result<Accesses> {
+        // Whoever may change a store may edit it, so that applying the edits gives nobody more.
+        if let Some((edits, path)) = self.in_edits(path) {
+            let original = array.and_then(Array::original).map(Arc::as_ref);
+            return edits.original().access(&path, original);
+        }
         match self.find(path)? {
             Some(site) => Accesses::of(&site, array),
             None => Ok(Accesses::default()),
@@ -305,7 +319,8 @@ impl Source {
             }
         }
         if !root.storage.is_remote()
-            && let (Ok(real), Ok(top)) = (root.storage.location(key), root.storage.location(&root.key))
+            && let (Ok(real), Ok(top)) =
+                (root.storage.location(key), root.storage.location(&root.key))
             && let Some(path) = below(&real.address, &top.address)
         {
             return Ok(Some(join(&prefix, path)));
@@ -482,7 +497,6 @@ impl Source {
         self.members.lock().put(site.address(), members.clone());
         Ok(members)
     }
-
 }
 
 /// Whether a directory can have this name, and it is not hidden or an archiver's leftover.

@@ -163,6 +163,9 @@ impl Mount {
         }
         let address = source.address();
         let path = preflight::check_mountpoint(mountpoint, &address)?;
+        if let Some(original) = source.original() {
+            preflight::check_mountpoint(mountpoint, &original.address())?;
+        }
         check_outside(&path, "--spill-dir", &options.tree.settings.spill_dir)?;
         // If there is none, a writable tree says so when it starts.
         let mut state = StateDir::new(options.tree.state_dir.as_deref()).ok();

@@ -191,6 +191,9 @@ impl<'a> Run<'a> {
         } else {
             let chunk = &self.finest.description().grid.cell;
             let reason = match choose_halving(source.shape(), &source.axes, chunk) {
+                Some(_) if self.finest.original().is_some() => Err(
+                    "edits have only the levels of their source; apply or import them to build more",
+                ),
                 Some(factors) if !self.options.stale => Ok(factors),
                 Some(_) => {
                     Err("it has no coarser level to refresh; leave --stale out to build one")
@@ -295,16 +298,21 @@ impl<'a> Run<'a> {
     /// Builds all of a level, and gives it. `None` if other parts of a shared run are not done yet.
     fn build(&mut self, step: &Step, method: Method) -> Result<Option<Arc<dyn Array>>> {
         let (storage, part) = (self.finest.storage().clone(), self.options.part);
-        let mut image = Multiscale::of(self.finest.clone())?;
-        image.levels = self.levels.clone();
         let source = step.finer.description();
         let shape = coarser_shape(source.shape(), &source.axes, &step.factors);
         let change = |documents: &mut Documents| {
+            let mut image = Multiscale::of(self.finest.clone())?;
+            image.levels = self.levels.clone();
             image.set_level(documents, step.number, &step.total_factors, &shape)
         };
-        let level = preview(&storage, &change)?;
+        // A level of edits keeps the metadata of its source, even if that is a voxel shorter.
+        let of_edits = step.old.as_ref().filter(|old| old.original().is_some());
+        let level = match of_edits {
+            Some(level) => level.clone(),
+            None => preview(&storage, &change)?,
+        };
         check_type(step, &*level)?;
-        if level.description().shape() != &shape[..] {
+        if of_edits.is_none() && level.description().shape() != &shape[..] {
             fail!(
                 Unsupported,
                 "{}: its shape does not follow from the level below; remove it",
@@ -337,7 +345,9 @@ impl<'a> Run<'a> {
             return Ok(None);
         }
 
-        publish(&*storage, &change)?;
+        if of_edits.is_none() {
+            publish(&*storage, &change)?;
+        }
         match &step.old {
             Some(old) => delete_renamed(&**old, &*level)?,
             None => self.levels.push(level.directory().to_owned()),

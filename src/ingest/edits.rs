@@ -43,7 +43,8 @@ impl Edited {
             _ => None,
         };
         let array = array.filter(|array| array.directory() == folder.key_of(path));
-        let Some((original, array)) = array.and_then(|it| Some((it.original()?.clone(), it))) else {
+        let Some((original, array)) = array.and_then(|it| Some((it.original()?.clone(), it)))
+        else {
             fail!(
                 NotFound,
                 "{}: it has edits of '{path}', which {} no longer has; restore that, or discard them",

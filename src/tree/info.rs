@@ -24,7 +24,15 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
         about.axes.iter().map(|axis| json!(axis.name)).collect(),
     );
     add("chunks", json!(about.grid.cell));
-    if let Some(objects) = about.object_grid().filter(|objects| *objects != about.grid) {
+    let stored = folder
+        .dataset
+        .array
+        .original()
+        .map_or(about, |it| it.description());
+    if let Some(objects) = stored
+        .object_grid()
+        .filter(|objects| *objects != about.grid)
+    {
         add("shards", json!(objects.cell));
     }
     if let Some(region) = &about.data_region {
@@ -48,7 +56,10 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
     if let Some(warning) = &about.warning {
         add("warning", json!(warning));
     }
-    if is_stale(&*folder.dataset.array)? {
+    let original = folder.dataset.array.original();
+    if is_stale(&*folder.dataset.array)?
+        || original.is_some_and(|it| is_stale(&**it).unwrap_or(false))
+    {
         add("stale", json!(true));
     }
     Ok(info)

@@ -155,7 +155,7 @@ impl Permissions {
 /// `source` has `array`, or else a group, at `path`.
 fn examine(source: &Source, path: &str, array: Option<&dyn Array>) -> Result<Rights> {
     let mut rights = Rights::default();
-    if source.is_remote() {
+    if !source.has_owners() {
         return Ok(rights);
     }
     let found = source.access(path, array)?;
@@ -207,7 +207,7 @@ pub(super) fn store_closed_to(mounted: &Mounted, is_group: bool, shown: Access) 
     const MOST_TRIED: usize = 256;
     const STRANGER: u32 = u32::MAX - 1;
     let source = &mounted.source;
-    if source.is_remote() {
+    if !source.has_owners() {
         return None;
     }
     let of = |own| Rights {

@@ -28,8 +28,7 @@ impl Accesses {
                 file.mode = file.mode & 0o666 | (file.mode & 0o444) >> 2;
             }
         } else {
-            if let Some(array) = array.filter(|array| array.directory() != key && !has_edits(*array))
-            {
+            if let Some(array) = array.filter(|array| array.directory() != key) {
                 key = array.directory();
                 found.on_the_way = std::mem::replace(&mut found.folder, storage.access(key)?);
             }
@@ -46,9 +45,4 @@ impl Accesses {
         }
         Ok(found)
     }
-}
-
-/// Its place is then the folder of edits, which the mounter alone need be able to reach.
-fn has_edits(array: &dyn Array) -> bool {
-    array.as_sink().is_some_and(|sink| sink.needs_old_chunks())
 }

@@ -12,7 +12,12 @@ use crate::storage::Storage;
 /// How far above an array its multiscale group is looked for. `scale0/image` needs two.
 const ANCESTORS: usize = 3;
 /// Attributes of N5 and HDF5 that converters copy into Zarr, where their order of axes is in doubt.
-const OTHER_CALIBRATIONS: [&str; 4] = ["transform", "pixelResolution", "pixelWidth", "element_size_um"];
+const OTHER_CALIBRATIONS: [&str; 4] = [
+    "transform",
+    "pixelResolution",
+    "pixelWidth",
+    "element_size_um",
+];
 
 pub(super) fn apply(
     storage: &dyn Storage,
@@ -38,7 +43,8 @@ pub(super) fn apply(
                     break;
                 }
                 if height == 0 && attributes["multiscales"]["layout"].is_array() {
-                    description.warn("the multiscales of its group are not OME's, and are not used");
+                    description
+                        .warn("the multiscales of its group are not OME's, and are not used");
                 }
             }
             // Further up may lie outside the store, where a server answers as it likes.
@@ -49,7 +55,9 @@ pub(super) fn apply(
         }
     }
     let used = names_of(description);
-    if let Some(own) = own_names.filter(|own| *own != used && own.iter().all(|it| used.contains(it))) {
+    if let Some(own) =
+        own_names.filter(|own| *own != used && own.iter().all(|it| used.contains(it)))
+    {
         description.warn(format_args!(
             "it names its axes {}, but its group says {}, which is used; correct one of them",
             own.join(","),
@@ -59,7 +67,9 @@ pub(super) fn apply(
     if description.axes.iter().all(|axis| axis.scale.is_none())
         && let Some(field) = OTHER_CALIBRATIONS.iter().find(|it| own.get(it).is_some())
     {
-        description.warn(format_args!("the voxel size in its \"{field}\" is not used"));
+        description.warn(format_args!(
+            "the voxel size in its \"{field}\" is not used"
+        ));
     }
     Ok(())
 }

@@ -373,7 +373,11 @@ fn set(documents: &mut Documents, node: &str, name: &str, document: &Value) -> R
     for steps in 0.. {
         let path = node[group.len()..].trim_start_matches('/');
         // Zarr 3 lists a member by its path, and never the group itself. Zarr 2 lists documents.
-        let listed_as = if is_v3 { path.to_owned() } else { join(path, name) };
+        let listed_as = if is_v3 {
+            path.to_owned()
+        } else {
+            join(path, name)
+        };
         let key = join(group, holder);
         // Whatever lies above the store may well be unreadable.
         if !listed_as.is_empty()

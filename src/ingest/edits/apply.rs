@@ -204,7 +204,9 @@ impl<'a> Run<'a> {
         self.claim.keep_alive();
         let stored = &self.edited.stored;
         let read = std::mem::take(&mut self.read);
-        for cleared in fan_out(SHARDS_AT_ONCE, &read, |(at, version)| stored.clear(at, version)) {
+        for cleared in fan_out(SHARDS_AT_ONCE, &read, |(at, version)| {
+            stored.clear(at, version)
+        }) {
             match cleared {
                 Err(error) if error.kind() == Kind::Conflict => self.has_lost_race = true,
                 cleared => cleared?,

@@ -32,7 +32,9 @@ pub(crate) fn discard_edits(folder: &EditsFolder, path: &str) -> Result<usize> {
         storage.delete_tree(&join(&directory, OUT_RECORDS))?;
         let array = source.as_ref().and_then(|it| open_array(it, &edited));
         let Ok(Some(stored)) = StoredEdits::open(storage, &directory) else {
-            announced(array.as_ref(), None, || StoredEdits::remove(storage, &directory))?;
+            announced(array.as_ref(), None, || {
+                StoredEdits::remove(storage, &directory)
+            })?;
             count += 1;
             continue;
         };

@@ -82,7 +82,11 @@ fn compare(edited: &Edited) -> Result<Difference> {
     Ok(difference)
 }
 
-fn compare_chunk(original: &dyn Array, chunk: &Position, edits: &ChunkEdits) -> Result<ChunkChanges> {
+fn compare_chunk(
+    original: &dyn Array,
+    chunk: &Position,
+    edits: &ChunkEdits,
+) -> Result<ChunkChanges> {
     let description = original.description();
     let (grid, size) = (&description.grid, description.dtype.size());
     let plane = plane_axes(&description.axes);

@@ -23,7 +23,7 @@ impl Progress for Results {
 
     fn finished(&self, number: usize, outcome: Result<Outcome>) {
         match outcome {
-            Ok(Outcome::Replaced(_) | Outcome::Overtaken) => {}
+            Ok(Outcome::Replaced(_) | Outcome::Needless | Outcome::Overtaken) => {}
             Ok(Outcome::Postponed) => self.postponed.lock().push(number),
             Err(error) => {
                 self.first_error.lock().get_or_insert(error);

@@ -263,7 +263,8 @@ impl Pending {
                 version: version.clone(),
             });
         }
-        waiting.note_success(version.into());
+        let base = version.map_or(waiting.base.clone(), Base::Version);
+        waiting.note_success(base);
         for piece in state.remove(object, |piece| commits.contains(piece.commit.time)) {
             state.settle_if_stored(&piece.commit);
         }
