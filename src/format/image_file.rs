@@ -97,7 +97,7 @@ impl Opened {
         let mut parsed = Parsed::cached(&file, kind, 0)?;
         // Those files may have changed since, while this one has not.
         let description_version = Links::new(&file, parsed.description_files.clone())?.summary();
-        if !description_version.is_empty() {
+        if !parsed.description_files.is_empty() {
             parsed = Parsed::cached(&file, kind, hash_of(&description_version))?;
         }
         Ok(Self {
