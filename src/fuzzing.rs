@@ -25,6 +25,7 @@ macro_rules! targets {
 }
 
 targets! {
+    buckets => crate::storage::fuzz,
     formats => crate::format::fuzzing::fuzz,
     hdf5 => crate::format::hdf5::fuzzing::fuzz,
     images => crate::image::fuzz,

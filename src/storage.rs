@@ -29,6 +29,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Kind, Result, error, fail};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::remote::fuzzing::fuzz;
 pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};

@@ -13,6 +13,8 @@ mod credentials;
 mod download;
 mod encoding;
 mod failure;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzzing;
 mod listing;
 mod profile;
 mod staging;

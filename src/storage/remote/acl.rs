@@ -122,7 +122,7 @@ impl Acls {
 }
 
 /// `None` if the text is neither service's ACL.
-fn parse(text: &str) -> Option<Acl> {
+pub(super) fn parse(text: &str) -> Option<Acl> {
     if text.contains("<AccessControlPolicy") {
         return s3_acl(quick_xml::de::from_str(text).ok()?);
     }

@@ -68,7 +68,7 @@ impl Profile {
 ///
 /// A key with no value, such as `s3 =`, heads an indented block of one service's settings. Those of
 /// `s3` count as the section's own, and the others are left out.
-fn read_section(text: &str, name: &str) -> Option<Section> {
+pub(super) fn read_section(text: &str, name: &str) -> Option<Section> {
     let mut section = None;
     let mut is_inside = false;
     // The service and the indentation of the key that heads the current block.
