@@ -90,7 +90,7 @@ def write_ndtiff(folder, places, planes):
     half = len(planes) // 2
     for name, part in [("a_NDTiffStack.tif", slice(half)), ("a_NDTiffStack_1.tif", slice(half, None))]:
         # tifffile cannot leave room behind the header, so the header leads to a copy of the first directory.
-        write_pages(folder / name, planes[part], description=" " * 200, extratags=[(51123, "s", 0, "{}")])
+        write_pages(folder / name, planes[part], description=" " * 200, extratags=[(51123, "s", 0, '{"Frame": 0}')])
         with tifffile.TiffFile(folder / name) as file:
             offsets = [page.dataoffsets[0] for page in file.pages]
             first = file.pages[0]

@@ -103,8 +103,7 @@ def test_a_mount_for_others_serves_no_file_outside_its_source(tmp_path, mount):
     own, shared = mount(tmp_path / "source"), mount(tmp_path / "source", "--allow-other")
     assert (own / "outside.nhdr/0/volume.raw").read_bytes() == b"voxels"
     assert (shared / "inside.nhdr/0/volume.raw").read_bytes() == b"voxels"
-    with pytest.raises(PermissionError):
-        (shared / "outside.nhdr/0/volume.raw").read_bytes()
+    assert_unreadable(shared / "outside.nhdr/0/volume.raw")
 
 
 def test_a_palette_that_lists_greys_is_not_taken_for_them_silently(shelf):
