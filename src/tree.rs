@@ -60,7 +60,7 @@ use crate::view::View;
 use crate::volume::{Engine, WriteBack};
 pub(crate) use caller::Caller;
 use dataset::Mounted;
-pub(crate) use folder::Folder;
+pub(crate) use folder::{Folder, ViewFolder};
 pub(crate) use info::describe;
 use listing::{Listed, Listing, Listings};
 use name_changes::NameChange;

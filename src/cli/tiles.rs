@@ -1,13 +1,13 @@
 //! `slicefs tiles`.
 
 use std::process::ExitCode;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::output::{print, write};
 use crate::error::{Error, Result, fail};
 use crate::index::Position;
 use crate::ingest::Share;
-use crate::tree::Folder;
+use crate::tree::{Folder, ViewFolder};
 use crate::volume::fan_out;
 
 /// Tiles that are looked up, and then printed, together.
@@ -49,7 +49,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             args.path
         ),
     };
-    let (view, tiling) = (&folder.view, folder.view.tiling());
+    let view = &folder.view;
     if args.todo && view.out_name().is_none() {
         fail!(
             Usage,
@@ -57,72 +57,19 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             args.path
         );
     }
-    let own = match args
-        .part
-        .map(|part| (part.number, u32::try_from(part.count)))
-    {
-        Some((number, Ok(count))) => Some((
-            number - 1,
-            view.parts(count, folder.dataset.array.description().object_grid().as_ref()),
-        )),
-        Some(_) => fail!(Usage, "--part: there can be at most {} parts", u32::MAX),
-        None => None,
-    };
-    let cells: Box<dyn Iterator<Item = Position>> = match (&args.from, own) {
-        (Some(name), own) => {
-            let is_own = move |cell: &Position| {
-                own.as_ref()
-                    .is_none_or(|(part, parts)| parts.of(cell) == *part)
-            };
-            Box::new(tiling.breadth_first(view.cell_of(name)?).filter(is_own))
-        }
-        (None, Some((part, parts))) => Box::new(parts.cells(part).into_positions()),
-        (None, None) => match view
-            .ready_name()
-            .map(|name| folder.recorded_cells(name))
-            .transpose()?
-            .flatten()
-        {
-            Some(recorded) => Box::new(recorded.into_positions()),
-            None => Box::new(tiling.cells().positions()),
-        },
-    };
-    let mut cells = cells.peekable();
-    let lookups = if folder.dataset.array.is_remote() {
-        REMOTE_LOOKUPS
-    } else {
-        1
-    };
+    let mut candidates = candidates(&folder, &args)?.peekable();
     let mut is_first = true;
-    while cells.peek().is_some() {
-        let batch: Vec<_> = cells
-            .by_ref()
-            .take(BATCH)
-            .map(|cell| (view.name_of(&cell), cell))
-            .collect();
-        // Once the server has failed, the other lookups need not each wait for it.
-        let failure = OnceLock::new();
-        let are_jobs = fan_out(lookups, &batch, |(name, _)| match failure.get() {
-            Some(error) => Err(Error::clone(error)),
-            None => folder
-                .is_job(name, args.todo)
-                .inspect_err(|error| _ = failure.set(error.clone())),
-        });
+    while candidates.peek().is_some() {
+        let batch = candidates.by_ref().take(BATCH).collect();
         let mut lines = String::new();
-        for ((name, cell), is_job) in batch.into_iter().zip(are_jobs) {
-            if is_job? {
-                let opening = if std::mem::take(&mut is_first) {
-                    '['
-                } else {
-                    ','
-                };
-                lines += &if args.json {
-                    format!("{opening}{}", view.describe(&cell)?)
-                } else {
-                    name
-                };
-                lines.push('\n');
+        for cell in jobs_among(&folder, batch, args.todo)? {
+            if args.json {
+                let opening = if is_first { '[' } else { ',' };
+                lines += &format!("{opening}{}\n", view.describe(&cell)?);
+            } else {
+                lines += &format!("{}\n", view.name_of(&cell));
             }
+            is_first = false;
         }
         if !write(lines.as_bytes())? {
             return Ok(ExitCode::SUCCESS);
@@ -132,4 +79,66 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         print(if is_first { "[]" } else { "]" })?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The cells that `--part` and `--from` select, in the order in which they are listed.
+fn candidates<'a>(
+    folder: &'a ViewFolder,
+    args: &Args,
+) -> Result<Box<dyn Iterator<Item = Position> + 'a>> {
+    let (view, tiling) = (&folder.view, folder.view.tiling());
+    let start = match &args.from {
+        Some(name) => Some(view.cell_of(name)?),
+        None => None,
+    };
+    if let Some(part) = args.part {
+        let Ok(count) = u32::try_from(part.count) else {
+            fail!(Usage, "--part: there can be at most {} parts", u32::MAX);
+        };
+        let objects = folder.dataset.array.description().object_grid();
+        let (parts, own) = (view.parts(count, objects.as_ref()), part.number - 1);
+        let Some(start) = start else {
+            return Ok(Box::new(parts.cells(own).into_positions()));
+        };
+        let cells = tiling.breadth_first(start);
+        return Ok(Box::new(cells.filter(move |cell| parts.of(cell) == own)));
+    }
+    if let Some(start) = start {
+        return Ok(Box::new(tiling.breadth_first(start)));
+    }
+    if let Some(name) = view.ready_name()
+        && let Some(recorded) = folder.recorded_cells(name)?
+    {
+        return Ok(Box::new(recorded.into_positions()));
+    }
+    Ok(Box::new(tiling.cells().positions()))
+}
+
+/// The cells that are ready and, if `only_unsaved`, not yet saved.
+fn jobs_among(
+    folder: &Arc<ViewFolder>,
+    cells: Vec<Position>,
+    only_unsaved: bool,
+) -> Result<Vec<Position>> {
+    let is_remote = folder.dataset.array.is_remote();
+    let lookups = if is_remote { REMOTE_LOOKUPS } else { 1 };
+    // Once the server has failed, the other lookups need not each wait for it.
+    let failure = OnceLock::new();
+    let answers = fan_out(lookups, &cells, |cell| {
+        if let Some(error) = failure.get() {
+            return Err(Error::clone(error));
+        }
+        let answer = folder.is_job(&folder.view.name_of(cell), only_unsaved);
+        if let Err(error) = &answer {
+            let _ = failure.set(error.clone());
+        }
+        answer
+    });
+    let mut jobs = Vec::new();
+    for (cell, is_job) in cells.into_iter().zip(answers) {
+        if is_job? {
+            jobs.push(cell);
+        }
+    }
+    Ok(jobs)
 }
