@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +28,17 @@ def write_store(path):
     """It has one chunk, `0.0.0`, which is its voxels' bytes."""
     zarr.create_array(path, data=OLD, chunks=OLD.shape, compressors=None, zarr_format=2)
     return path
+
+
+def write_precomputed(path, key):
+    """Its one chunk is in the folder that `key` leads to."""
+    scale = {"key": key, "size": [8, 8, 8], "chunk_sizes": [[8, 8, 8]], "resolution": [1, 1, 1], "encoding": "raw"}
+    path.mkdir(parents=True)
+    (path / "info").write_text(
+        json.dumps({"type": "image", "data_type": "uint8", "num_channels": 1, "scales": [scale]})
+    )
+    (path / key).mkdir()
+    OLD.tofile(path / key / "0-8_0-8_0-8")
 
 
 def with_new_slices(*slices):
@@ -97,12 +110,7 @@ def test_links_out_of_the_source_are_not_followed_for_other_users(mount, tmp_pat
     (source / "far").symlink_to(private)
     (write_store(source / "leaky") / "0.0.0").unlink()
     (source / "leaky/0.0.0").symlink_to(private / "0.0.0")
-    (source / "keyed").mkdir()
-    scale = {"key": "../../scale", "size": [8, 8, 8], "chunk_sizes": [[8, 8, 8]], "resolution": [1, 1, 1]}
-    info = {"type": "image", "data_type": "uint8", "num_channels": 1, "scales": [scale | {"encoding": "raw"}]}
-    (source / "keyed/info").write_text(json.dumps(info))
-    (tmp_path / "scale").mkdir()
-    OLD.tofile(tmp_path / "scale/0-8_0-8_0-8")
+    write_precomputed(source / "keyed", "../../scale")
     (source / "layers").mkdir()
     box = {"topLeft": [0, 0, 0], "width": 8, "height": 8, "depth": 8}
     layer = {"name": "color", "category": "color", "elementClass": "uint8", "dataFormat": "zarr", "boundingBox": box}
@@ -121,3 +129,21 @@ def test_links_out_of_the_source_are_not_followed_for_other_users(mount, tmp_pat
         with pytest.raises(OSError):
             (mounted / name / "volume.raw").read_bytes()
     assert "leads outside the source" in str(mounted.status()["errors"])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_a_shared_store_is_as_closed_as_the_folder_that_its_metadata_leads_to(mount, tmp_path):
+    source = tmp_path / "source"
+    for name, mode in [("open", 0o755), ("closed", 0o700)]:
+        write_precomputed(source / name, f"../.{name}")
+        (source / f".{name}").chmod(mode)
+    # The folders above a source count too, and those of pytest are private.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        mounted = mount(shutil.move(source, folder), "--share")
+        stranger = ["setpriv", "--reuid=5003", "--regid=5003", "--clear-groups", "cat"]
+        for name, expected in [("open", OLD.tobytes()), ("closed", b"")]:
+            (scale,) = (path for path in (mounted / name).iterdir() if path.is_dir())
+            assert (scale / "volume.raw").read_bytes() == OLD.tobytes()
+            assert run(*stranger, "volume.raw", cwd=scale, text=False, status=None).stdout == expected
+        mounted.unmount()
