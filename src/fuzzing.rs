@@ -31,6 +31,7 @@ targets! {
     images => crate::image::fuzz,
     journal => crate::volume::fuzz_journal,
     names => crate::view::fuzzing::fuzz,
+    remote => crate::storage::fuzz_remote,
     zarr => crate::format::fuzz_zarr,
 }
 

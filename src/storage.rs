@@ -35,6 +35,8 @@ pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
 pub(crate) use policy::Policy;
+#[cfg(any(test, fuzzing))]
+pub(crate) use remote::fuzz as fuzz_remote;
 use settings::Settings;
 pub(crate) use zip::ZipStorage;
 

@@ -294,3 +294,14 @@ impl Storage for RemoteStorage {
         true
     }
 }
+
+/// Takes the bytes for an AWS profile, an ACL and the body of an error.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn fuzz(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    profile::read_section(&text, "lab");
+    acl::parse(&text);
+    let failure = Failure::of_reply(reqwest::StatusCode::FORBIDDEN, data, Default::default());
+    // The rest of a reply can quote secrets, so a message has room for its code alone.
+    assert!(failure.to_string().len() < 200);
+}

@@ -50,7 +50,7 @@ def test_two_mounts_merge_their_slices_past_googles_cache(google, mount, tmp_pat
     assert_array_equal(zarr.open_array(google.download(tmp_path / "copy") / "a")[:], VOXELS)
 
 
-@pytest.mark.parametrize("kind", ["zarr2", "precomputed", "n5"])
+@pytest.mark.parametrize("kind", sorted(stores.FORMATS))
 def test_a_store_opens_where_absent_keys_give_403(s3, tmp_path, kind):
     model = random_volume((8, 16, 16), "uint16")
     path = stores.FORMATS[kind](tmp_path / "a", model).relative_to(tmp_path / "a") / "volume.raw"

@@ -1,4 +1,7 @@
-"""Serves the S3 of MiniStack on the listening socket whose descriptor is the argument, until standard input is readable."""
+"""Serves the S3 of MiniStack on the listening socket whose descriptor is the argument.
+
+It ends when anything arrives on standard input, or when that closes.
+"""
 
 import asyncio
 import os

@@ -4,7 +4,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use crate::error::{Result, fail};
+use crate::error::{Kind, Result, fail};
 use crate::format::compression::Compression;
 use crate::storage::{Stat, Storage};
 
@@ -71,8 +71,12 @@ impl ChunkNames {
         let mut copies: Vec<(String, Stat)> = Vec::new();
         for ending in later {
             let key = format!("{bare}{ending}");
-            if let Some(stat) = storage.stat(&key)? {
-                copies.push((key, stat));
+            match storage.stat(&key) {
+                Ok(Some(stat)) => copies.push((key, stat)),
+                Ok(None) => {}
+                // To a reader who may not list, S3 answers 403 for a name that does not exist.
+                Err(error) if error.kind() == Kind::Denied && storage.is_remote() => {}
+                Err(error) => return Err(error),
             }
         }
         let Some((key, newest)) = copies.into_iter().max_by_key(|(_, stat)| stat.modified) else {
