@@ -1,5 +1,5 @@
-//! What has to happen to an image's stored objects when it gains sections. It goes with the first
-//! slab; where another part writes to the same object, the store's conditional replacement merges the two.
+//! What has to happen to an image's stored objects when it gains sections. Whoever stores the first
+//! slab does it. If another part writes to the same object, conditional replacement merges the two.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ pub(super) fn carry_over(
     Ok(())
 }
 
-/// Restores the fill value in the sections that `--start-z` skips, where a failed append left its own.
+/// Restores the fill value in the sections that `--start-z` skips. A failed append may have left
+/// voxels there.
 pub(super) fn clear_gap(
     array: &Arc<dyn Array>,
     z: usize,

@@ -74,7 +74,7 @@ pub(super) fn own_image(source: &Source) -> Result<Option<Arc<dyn Array>>> {
     Ok(found.pop().filter(|_| found.is_empty()))
 }
 
-/// The image that `source` stands for: its own, rather than its labels or layers, or else the only one.
+/// The image that `source` stands for: its own and not its labels or layers, or else the only one.
 pub(super) fn find_image(source: &Source) -> Result<Arc<dyn Array>> {
     if let Some(image) = own_image(source)? {
         return Ok(image);

@@ -76,7 +76,8 @@ impl Layer {
     }
 
     /// With sections of the same size, `image` takes the host's calibration where it has none, and
-    /// its chunks unless `design` gives some. So both get the same levels, which OME-Zarr asks of labels.
+    /// its chunks unless `design` gives some. Both then get the same levels, as OME-Zarr's labels
+    /// must.
     fn align(&self, image: &mut NewImage, design: &Design) {
         let Some(host) = self.host.as_ref().map(|host| host.description()) else {
             return;

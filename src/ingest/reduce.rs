@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::numbers::{Number, with_number};
+use crate::error::{Result, fail};
 use crate::index::{Dtype, Position, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,21 +39,17 @@ impl Method {
     }
 
     /// The method that was asked for, or else the one that suits the data.
-    pub(super) fn choose(
-        asked: Option<Self>,
-        dtype: Dtype,
-        is_labels: bool,
-    ) -> crate::Result<Self> {
+    pub(super) fn choose(asked: Option<Self>, dtype: Dtype, is_labels: bool) -> Result<Self> {
         match (asked, dtype.kind()) {
             (None | Some(Self::Nearest), 'c') => Ok(Self::Nearest),
             (_, 'c') => {
-                crate::error::fail!(
+                fail!(
                     Unsupported,
                     "{dtype} voxels can only be downsampled with --method nearest"
                 )
             }
             (Some(method), _) => Ok(method),
-            // No detector gives 64-bit integers.
+            // No detector gives 64-bit integers, so they are probably ids.
             _ if is_labels || matches!(dtype, Dtype::Bool | Dtype::U64 | Dtype::I64) => {
                 Ok(Self::Mode)
             }
@@ -77,16 +74,16 @@ impl Method {
             Self::Max => values.iter().copied().max_by(T::order).unwrap_or(first),
             Self::Min => values.iter().copied().min_by(T::order).unwrap_or(first),
             Self::Median => {
-                *values
-                    .select_nth_unstable_by((values.len() - 1) / 2, T::order)
-                    .1
+                let middle = (values.len() - 1) / 2;
+                values.select_nth_unstable_by(middle, T::order);
+                values[middle]
             }
             Self::Mode => {
                 values.sort_unstable_by(T::order);
                 let runs = values.chunk_by(|a, b| a.order(b).is_eq());
-                runs.rev()
-                    .max_by_key(|run| run.len())
-                    .map_or(first, |run| run[0])
+                // Of equally long runs `max_by_key` gives the last, so they go in reverse.
+                let longest = runs.rev().max_by_key(|run| run.len());
+                longest.map_or(first, |run| run[0])
             }
         }
     }
@@ -127,26 +124,38 @@ impl Reduction {
         }))
     }
 
-    /// Fills `out`, the voxels of `target`, from `voxels`, those of `source`, which is its [`Self::source_of`].
+    /// Fills `out`, the voxels of `target`, from `voxels`, those of `source`. That is the target's
+    /// [`Self::source_of`].
     pub(super) fn apply(&self, source: &Region, voxels: &[u8], target: &Region, out: &mut [u8]) {
-        let size = self.dtype.size();
-        let copy = |rows: &[usize], columns: Range<usize>, out: &mut [u8]| {
-            out.copy_from_slice(&voxels[(rows[0] + columns.start) * size..][..size]);
-        };
-        match self.method {
-            Method::Nearest => self.for_each_block(source, target, out, copy),
-            method => with_number!(self.dtype, T => {
-                let mut values = Vec::new();
-                self.for_each_block(source, target, out, |rows, columns, out| {
-                    values.clear();
-                    for row in rows {
-                        let bytes = &voxels[(row + columns.start) * size..(row + columns.end) * size];
-                        values.extend(bytes.chunks_exact(size_of::<T>()).map(T::load));
-                    }
-                    method.apply(&mut values).save(out);
-                });
-            }, self.for_each_block(source, target, out, copy)),
+        if self.method == Method::Nearest {
+            return self.pick(source, voxels, target, out);
         }
+        with_number!(
+            self.dtype,
+            T => self.combine::<T>(source, voxels, target, out),
+            self.pick(source, voxels, target, out)
+        )
+    }
+
+    /// Copies one voxel of each block.
+    fn pick(&self, source: &Region, voxels: &[u8], target: &Region, out: &mut [u8]) {
+        let size = self.dtype.size();
+        self.for_each_block(source, target, out, |rows, columns, out| {
+            out.copy_from_slice(&voxels[(rows[0] + columns.start) * size..][..size]);
+        });
+    }
+
+    fn combine<T: Number>(&self, source: &Region, voxels: &[u8], target: &Region, out: &mut [u8]) {
+        let size = size_of::<T>();
+        let mut values = Vec::new();
+        self.for_each_block(source, target, out, |rows, columns, out| {
+            values.clear();
+            for row in rows {
+                let bytes = &voxels[(row + columns.start) * size..(row + columns.end) * size];
+                values.extend(bytes.chunks_exact(size).map(T::load));
+            }
+            self.method.apply(&mut values).save(out);
+        });
     }
 
     /// Gives `reduce` each block, as the first elements of its rows and its columns in them.
@@ -167,30 +176,23 @@ impl Reduction {
             }
         };
         let (last, size) = (target.rank() - 1, self.dtype.size());
-        let columns = (target.start[last]..target.end[last]).map(|at| block(last, at));
-        let from_edge = |at: u64| (at - source.start[last]) as usize;
-        let columns: Vec<_> = columns
-            .map(|span| from_edge(span.start)..from_edge(span.end))
-            .collect();
-        let mut lines = target.clone();
-        lines.end[last] = lines.start[last] + 1;
+        let mut columns = Vec::new();
+        for column in target.range(last) {
+            let (span, edge) = (block(last, column), source.start[last]);
+            columns.push((span.start - edge) as usize..(span.end - edge) as usize);
+        }
+        let lines = target.clone().with_range(last, 0..1);
         let mut rows = Vec::new();
         for (line, out) in lines
             .positions()
             .zip(out.chunks_exact_mut(columns.len() * size))
         {
             let first_column = source.start[last]..source.start[last] + 1;
-            let starts = Region::from_ranges(
-                (0..last)
-                    .map(|axis| block(axis, line[axis]))
-                    .chain([first_column]),
-            );
+            let ranges = (0..last).map(|axis| block(axis, line[axis]));
             rows.clear();
-            rows.extend(
-                starts
-                    .positions()
-                    .map(|start| source.number_of(&start) as usize),
-            );
+            for start in Region::from_ranges(ranges.chain([first_column])).positions() {
+                rows.push(source.number_of(&start) as usize);
+            }
             for (columns, out) in columns.iter().zip(out.chunks_exact_mut(size)) {
                 reduce(&rows, columns.clone(), out);
             }

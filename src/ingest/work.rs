@@ -42,7 +42,7 @@ impl Resources {
         (self.quarter() / bytes.max(1)).clamp(1, most as u64) as usize
     }
 
-    /// For work that uses no chunk twice, where a cache beyond the objects in hand would only fill up.
+    /// For work that uses no chunk twice, and so needs no cache beyond the objects in hand.
     pub(super) fn volume(&self, array: Arc<dyn Array>) -> Arc<Volume> {
         let description = array.description();
         let per_object: u64 = description.chunks_per_object.iter().flatten().product();

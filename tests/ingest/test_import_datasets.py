@@ -242,6 +242,21 @@ def test_a_source_is_never_overwritten(tmp_path, dest):
     assert files_of(dest) == before
 
 
+def test_edits_are_flattened_but_not_onto_their_own_source(tmp_path, dest, mount):
+    store, edits, expected = tmp_path / "em.zarr", tmp_path / "edits", VOLUME.copy()
+    slicefs("import", write_sections(tmp_path / "in", VOLUME), store, "--chunks", 8)
+    slicefs("downsample", store)
+    mounted = mount(store, "--edits", edits)
+    expected[3, 2:9] = 0
+    (mounted / "0/z0003.raw").write_bytes(expected[3].tobytes())
+    mounted.unmount()
+    assert "lies in DEST" in refused(edits, store, "--overwrite")
+    slicefs("import", edits, dest, "--chunks", 8)
+    assert_same(read_levels(dest)[0], expected)
+    assert_same(read_levels(dest)[1], reduced(expected, (2, 2, 2), "mean"))
+    assert_same(read_levels(store)[0], VOLUME)
+
+
 def test_which_dataset_a_source_stands_for(tmp_path, dest):
     def imported(source):
         done = slicefs("import", source, dest, "--overwrite")

@@ -285,10 +285,15 @@ impl Input for DatasetInput<'_> {
     }
 
     fn locations(&self) -> Result<Vec<Location>> {
-        let mut keys = self.array.linked_files()?;
-        keys.push(self.array.directory().to_owned());
-        let storage = self.array.storage();
-        keys.iter().map(|key| storage.location(key)).collect()
+        let mut locations = Vec::new();
+        for array in std::iter::successors(Some(&self.array), |array| array.original()) {
+            let mut keys = array.linked_files()?;
+            keys.push(array.directory().to_owned());
+            for key in keys {
+                locations.push(array.storage().location(&key)?);
+            }
+        }
+        Ok(locations)
     }
 
     fn whole_stamp(&self) -> Result<u32> {

@@ -105,7 +105,7 @@ impl Plan {
         indexes.filter_map(|index| self.pieces.region(&index).intersect(slab))
     }
 
-    /// Whether a piece of `batch` reaches into a later one. The last to need it holds its far corner.
+    /// Whether a piece of `batch` reaches into a later one. The last holds its far corner.
     pub(super) fn is_needed_after(piece: &Region, batch: &Region) -> bool {
         piece
             .end
@@ -263,7 +263,10 @@ mod tests {
     proptest! {
         #[test]
         fn any_grids_are_covered_once(
-            axes in prop::array::uniform3((1..30u64, 0..9u64, 1..12u64, 0..20u64, 1..12u64, 0..12u64)),
+            // The length and start of what is written, and the cell and offset of each grid.
+            axes in prop::array::uniform3(
+                (1..30u64, 0..9u64, 1..12u64, 0..20u64, 1..12u64, 0..12u64),
+            ),
             batch_bytes in 0..4000u64,
         ) {
             let written = Region::from_ranges(axes.map(|(len, start, ..)| start..start + len));
