@@ -420,7 +420,8 @@ impl Tree {
         if let Err(error) = published {
             let state = writeback.state.path().display();
             failures.push(format!(
-                "{error}; the unpublished writes are kept: run `slicefs recover --state-dir {state}`"
+                "{error}; \
+                 the unpublished writes are kept: run `slicefs recover --state-dir {state}`"
             ));
         }
         writeback.close();

@@ -1,4 +1,5 @@
-//! The channel from `status`, `sync` and `unmount` to a daemon: lines of JSON on an abstract socket.
+//! The channel from `status`, `sync` and `unmount` to a daemon: lines of JSON on an abstract
+//! socket.
 //!
 //! The socket is named after the mount's device, so it is found without touching the mount. Each
 //! side checks the other's user, and the name ends unpredictably so that nobody can take it first.
@@ -184,7 +185,8 @@ pub(crate) fn ask(
     let died = || {
         error!(
             Io,
-            "{path}: its daemon has died; mount it again with --rw, or run `slicefs recover`, to publish what it left"
+            "{path}: its daemon has died; \
+             mount it again with --rw, or run `slicefs recover`, to publish what it left"
         )
     };
     let Some(stream) = connect(mounted) else {

@@ -17,7 +17,8 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 const LONGEST_IDLE: Duration = Duration::from_secs(5);
-/// Each stands for a program that waits, or for one that gave up on a store that has yet to time out.
+/// Each stands for a program that waits, or for one that gave up on a store that has yet to time
+/// out.
 const MOST_EXTRA_THREADS: usize = 4096;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -36,7 +37,8 @@ impl Dispatcher {
         }
     }
 
-    /// A job that cannot be run is dropped, and so is one that panics. Its reply then goes out as EIO.
+    /// A job that cannot be run is dropped, and so is one that panics. Its reply then goes out as
+    /// EIO.
     pub(super) fn run(&self, job: impl FnOnce() + Send + 'static) {
         self.run_on(&[], |_| job());
     }

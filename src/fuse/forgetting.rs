@@ -1,9 +1,9 @@
 //! Making the kernel forget names, when the tree holds too many.
 //!
-//! The notice that is meant for this takes the folder's lock, which a caller may hold while it waits
-//! for the daemon. A daemon that is killed then can never exit. So a thread that holds no
-//! descriptor looks each expired name up through the mount, and that thread alone is told
-//! that the name does not exist. The kernel then drops it.
+//! The notice that is meant for this takes the folder's lock, which a caller may hold while it
+//! waits for the daemon. A daemon that is killed then can never exit. So a thread that holds no
+//! descriptor looks each expired name up through the mount, and that thread alone is told that the
+//! name does not exist. The kernel then drops it.
 
 use std::path::PathBuf;
 use std::sync::Arc;

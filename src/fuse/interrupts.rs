@@ -1,11 +1,12 @@
 //! Letting a program give up on a request that waits for a store.
 //!
-//! The kernel keeps a caller asleep until its request is answered, even after `kill -9`. So the reply
-//! to a request that only reads is kept here while the work goes on, where an interrupt can reach
-//! it. Whoever takes it first answers: the worker with its result, or the interrupt with EINTR.
+//! The kernel keeps a caller asleep until its request is answered, even after `kill -9`. So the
+//! reply to a request that only reads is kept here while the work goes on, where an interrupt can
+//! reach it. Whoever takes it first answers: the worker with its result, or the interrupt with
+//! EINTR.
 //!
-//! Programs do not expect EINTR from a file, and in a mapping it becomes SIGBUS. So only a signal that
-//! asks the program to end counts, and not a timer's or a child's.
+//! Programs do not expect EINTR from a file, and in a mapping it becomes SIGBUS. So only a signal
+//! that asks the program to end counts, and not a timer's or a child's.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -118,7 +119,8 @@ pub(super) struct Interruptible<Reply> {
 }
 
 impl<Reply> Interruptible<Reply> {
-    /// `None` if the request was interrupted. The worker then has to undo what it did for the kernel.
+    /// `None` if the request was interrupted. The worker then has to undo what it did for the
+    /// kernel.
     pub(super) fn take(self) -> Option<Reply> {
         self.held.reply.lock().take()
     }

@@ -328,7 +328,8 @@ pub(crate) fn detach(path: &Path, is_lazy: bool) -> Result<()> {
     let busy = || {
         error!(
             Busy,
-            "{0}: the mount is busy; close its files and leave its folders (see `fuser -vm {0}`), then try again",
+            "{0}: the mount is busy; \
+             close its files and leave its folders (see `fuser -vm {0}`), then try again",
             path.display()
         )
     };

@@ -42,7 +42,8 @@ pub(super) fn check_mountpoint(mountpoint: &Path, source_address: &str) -> Resul
     if path.starts_with(source_address) {
         fail!(
             Invalid,
-            "{shown}: the mount point is inside its own source; give a folder outside {source_address}"
+            "{shown}: the mount point is inside its own source; \
+             give a folder outside {source_address}"
         );
     }
     if path.read_dir().at(&shown)?.next().is_some() {
@@ -60,7 +61,8 @@ fn unusable(mountpoint: &Path, cause: std::io::Error) -> Error {
         ErrorKind::NotConnected => {
             error!(
                 Io,
-                "{shown}: another program left a dead mount there; remove it with `fusermount3 -uz {shown}`"
+                "{shown}: another program left a dead mount there; \
+                 remove it with `fusermount3 -uz {shown}`"
             )
         }
         _ => Error::io(&shown, cause),
@@ -105,20 +107,27 @@ pub(super) fn explain_refusal(
         Err(ErrorKind::NotFound) => {
             format!("/dev/fuse does not exist; run `modprobe fuse` as root, or {CONTAINER}")
         }
-        Err(ErrorKind::PermissionDenied) if !is_root => {
-            "this user may not open /dev/fuse; have an administrator run `chmod 666 /dev/fuse`".into()
-        }
+        Err(ErrorKind::PermissionDenied) if !is_root => "this user may not open /dev/fuse; \
+             have an administrator run `chmod 666 /dev/fuse`"
+            .into(),
         Err(_) => format!("/dev/fuse cannot be opened; {CONTAINER}"),
-        Ok(()) if cause.contains("mount helper") && !is_root => {
-            "fusermount3 is not installed; install the fuse3 package (`sudo apt install fuse3`)".into()
-        }
+        Ok(()) if cause.contains("mount helper") && !is_root => "fusermount3 is not installed; \
+             install the fuse3 package (`sudo apt install fuse3`)"
+            .into(),
         Ok(()) if options.allow_other && cause.contains("user_allow_other") => {
-            "--allow-other is not permitted; have an administrator add the line user_allow_other to /etc/fuse.conf"
+            "--allow-other is not permitted; \
+             have an administrator add the line user_allow_other to /etc/fuse.conf"
                 .into()
         }
-        Ok(()) if is_root => format!("{cause}; if this is a container, start it with --cap-add SYS_ADMIN"),
+        Ok(()) if is_root => format!(
+            "{cause}; \
+         if this is a container, start it with --cap-add SYS_ADMIN"
+        ),
         Ok(()) if cause.contains("Operation not permitted") => {
-            format!("{cause}; fusermount3 has to be setuid root, and a container needs --cap-add SYS_ADMIN")
+            format!(
+                "{cause}; \
+             fusermount3 has to be setuid root, and a container needs --cap-add SYS_ADMIN"
+            )
         }
         Ok(()) => format!("{cause}; the mount point has to be a folder that you may write to"),
     };

@@ -83,7 +83,8 @@ impl Caller {
             stat_field(&stat, WAIT_STATUS).is_some_and(|status| status & 0x7f != 0)
         } else {
             // Another user's wait status reads as 0. The flag also marks the threads that an
-            // ordinary exit ends, so this may refuse a save with holes, but never stores one wrongly.
+            // ordinary exit ends, so this may refuse a save with holes, but never stores one
+            // wrongly.
             stat_field(&stat, FLAGS).is_some_and(|flags| flags & PF_SIGNALED != 0)
         }
     }

@@ -116,7 +116,8 @@ impl Dataset {
             return Ok((place, known[place].clone()));
         }
         let array = latest.open_level(number)?;
-        // The level's own folder gets the same volume, so both see what either has cached or written.
+        // The level's own folder gets the same volume, so both see what either has cached or
+        // written.
         let source = array.place().source();
         let level = OpenLevel {
             key: key.to_owned(),

@@ -15,7 +15,8 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
         }
         Folder::Group(_) => return Ok(Map::new()),
     };
-    let (about, mut info) = (folder.dataset.array.description(), folder.view.info());
+    let array = &folder.dataset.array;
+    let (about, mut info) = (array.description(), folder.view.info());
     let mut add = |key: &str, value: Value| info.insert(key.into(), value);
     add("format", json!(about.format));
     add("codec", json!(about.codec));
@@ -24,42 +25,33 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
         about.axes.iter().map(|axis| json!(axis.name)).collect(),
     );
     add("chunks", json!(about.grid.cell));
-    let stored = folder
-        .dataset
-        .array
-        .original()
-        .map_or(about, |it| it.description());
-    if let Some(objects) = stored
-        .object_grid()
-        .filter(|objects| *objects != about.grid)
+    // A folder of edits has a layout of its own, which is of no interest here.
+    let stored = array.original().unwrap_or(array);
+    if let Some(objects) = stored.description().object_grid()
+        && objects != about.grid
     {
         add("shards", json!(objects.cell));
     }
     if let Some(region) = &about.data_region {
-        let terms = about
-            .axes
-            .iter()
-            .enumerate()
-            .filter(|(axis, _)| region.shape()[*axis] != about.shape()[*axis]);
-        let terms: Vec<_> = terms
-            .map(|(axis, each)| {
-                format!("{}_{}..{}", each.name, region.start[axis], region.end[axis])
-            })
-            .collect();
+        let mut terms = Vec::new();
+        for (number, axis) in about.axes.iter().enumerate() {
+            let (start, end) = (region.start[number], region.end[number]);
+            if end - start != about.shape()[number] {
+                terms.push(format!("{}_{start}..{end}", axis.name));
+            }
+        }
         if !terms.is_empty() {
             add("crop", json!(terms.join("+")));
         }
     }
-    if let Some(reason) = folder.dataset.array.read_only_reason() {
+    if let Some(reason) = array.read_only_reason() {
         add("read_only", json!(reason));
     }
     if let Some(warning) = &about.warning {
         add("warning", json!(warning));
     }
-    let original = folder.dataset.array.original();
-    if is_stale(&*folder.dataset.array)?
-        || original.is_some_and(|it| is_stale(&**it).unwrap_or(false))
-    {
+    let original = array.original();
+    if is_stale(&**array)? || original.is_some_and(|it| is_stale(&**it).unwrap_or(false)) {
         add("stale", json!(true));
     }
     Ok(info)

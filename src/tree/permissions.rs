@@ -121,7 +121,12 @@ impl Rights {
 
 /// The rights of the groups and datasets in use, by their paths in the source.
 #[derive(Default)]
-pub(super) struct Permissions(Mutex<HashMap<Box<str>, (Instant, Arc<Rights>)>>);
+pub(super) struct Permissions(Mutex<HashMap<Box<str>, Known>>);
+
+struct Known {
+    examined: Instant,
+    rights: Arc<Rights>,
+}
 
 impl Permissions {
     /// `mount_path` is where `folder` is in the mount. The answer is at most `--refresh` old.
@@ -130,7 +135,7 @@ impl Permissions {
             Folder::View(folder) => &*folder.dataset.path,
             Folder::Group(_) | Folder::Broken(_) => mount_path,
         };
-        if let Some((examined, rights)) = self.0.lock().get(path)
+        if let Some(Known { examined, rights }) = self.0.lock().get(path)
             && examined.elapsed() < mounted.engine.refresh(false)
         {
             return rights.clone();
@@ -147,7 +152,11 @@ impl Permissions {
         if known.len() >= MOST_REMEMBERED {
             known.clear();
         }
-        known.insert(path.into(), (examined, rights.clone()));
+        let entry = Known {
+            examined,
+            rights: rights.clone(),
+        };
+        known.insert(path.into(), entry);
         rights
     }
 }
@@ -180,10 +189,7 @@ fn examine(source: &Source, path: &str, array: Option<&dyn Array>) -> Result<Rig
 
 /// Whether everybody who may read `dataset` may also read `level`. In doubt, the answer is no.
 pub(super) fn is_as_open(level: &dyn Array, dataset: &dyn Array) -> Result<bool> {
-    let rights_of = |array: &dyn Array| {
-        let source = Source::at(array.storage().clone(), array.directory().to_owned());
-        examine(&source, "", Some(array))
-    };
+    let rights_of = |array: &dyn Array| examine(&array.place().source(), "", Some(array));
     let (level, dataset) = (rights_of(level)?, rights_of(dataset)?);
     let is_passed = |guard| dataset.guards().any(|passed| admits_as_many(guard, passed));
     Ok(level.guards().all(is_passed))

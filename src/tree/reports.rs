@@ -143,7 +143,8 @@ impl Reports {
         }
     }
 
-    /// Keeps and reports a draft, and says whether it could be kept. A scratch file has no `target`.
+    /// Keeps and reports a draft, and says whether it could be kept. A scratch file has no
+    /// `target`.
     pub(super) fn keep(
         &self,
         path: &str,
@@ -243,7 +244,8 @@ impl Reports {
         let name = printable(path.rsplit('/').next().unwrap_or_default());
         let advice = match (report.stage, &report.refusal.kept) {
             (Stage::Stray, _) => {
-                "The file is in the folder .unsaved. Copy it elsewhere, or give it the name of a slice."
+                "The file is in the folder .unsaved. Copy it elsewhere, or give it the name \
+                 of a slice."
             }
             (_, Some(_)) => {
                 "Correct the file and save it again. The server's administrator has a copy of it."

@@ -17,9 +17,9 @@
 //! 5. *Holes* are voxels that a file of full size has not had written. They become zeros once
 //!    the writers have let go of the file in the ordinary way. After an [`Interruption`], and
 //!    always on a shared mount, a save with holes is invalid.
-//! 6. The writer's `fsync` stores the written voxels of a save with holes, except on a shared mount.
-//!    It fails if the file is complete and wrong, and succeeds if it is merely unfinished, since
-//!    `dd oflag=dsync` syncs after every block.
+//! 6. The writer's `fsync` stores the written voxels of a save with holes, except on a shared
+//!    mount. It fails if the file is complete and wrong, and succeeds if it is merely unfinished,
+//!    since `dd oflag=dsync` syncs after every block.
 //! 7. At the last release an invalid save is kept and reported, and an empty one is ignored.
 //! 8. The draft then lingers, and an `open` without `O_TRUNC` continues it.
 //! 9. A save of nothing but holes stays provisional while it lingers. `tifffile.memmap` closes such

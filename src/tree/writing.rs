@@ -79,7 +79,8 @@ impl Writing<'_> {
         }
     }
 
-    /// On a shared mount, a save that was not stored is neither shown to others nor theirs to finish.
+    /// On a shared mount, a save that was not stored is neither shown to others nor theirs to
+    /// finish.
     fn end_strangers_draft(&self, state: &mut FileState) {
         let is_strangers =
             |draft: &Draft| draft.user != self.handle.user && !draft.save.is_journalled();

@@ -88,7 +88,12 @@ def test_a_stray_file_can_be_read_and_removed_under_unsaved(scan):
 
 @pytest.mark.parametrize(
     "copy_back",
-    ['cp -r "$2/." "$1"', 'rsync -aI "$2/" "$1"', 'rsync -aI --delay-updates "$2/" "$1"', 'tar -cC "$2" . | tar -xC "$1"'],
+    [
+        'cp -r "$2/." "$1"',
+        'rsync -aI "$2/" "$1"',
+        'rsync -aI --delay-updates "$2/" "$1"',
+        'tar -cC "$2" . | tar -xC "$1"',
+    ],
 )
 def test_a_folder_is_copied_out_and_back(tmp_path, scan, copy_back):
     scan, copy = scan(["--view", "tif"]), tmp_path / "copy"

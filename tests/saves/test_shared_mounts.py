@@ -248,17 +248,17 @@ def test_stores_appear_in_an_empty_folder_that_fstab_shares(site):
     assert {"new.zarr", "tif", "xz", "volume.tif"} <= set(act_as(MEMBER, 'ls "$1" "$1"/*', site / "").stdout.split())
 
 
-def test_browsing_decodes_a_few_chunks_for_each_file(site):
-    store(site.stores / "a.zarr", random_volume((32, 256, 256), "uint16"), (8, 64, 64), "zyx")
+def test_probing_every_file_of_a_menu_decodes_a_few_of_its_128_chunks(site):
+    store(site.stores / "a.zarr", np.ones((16, 512, 512), "uint16"), (2, 128, 128), "zyx")
     folder, served = site.share() / "a.zarr", 0
-    files = [path for path in folder.iterdir() if path.is_file()]
-    for path in files:
-        before = site.mount.status()["chunks_decoded"]
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            served += len(os.pread(file.fileno(), 512, 0)) + len(os.pread(file.fileno(), 512, max(size - 512, 0)))
-        assert site.mount.status()["chunks_decoded"] - before <= 32, path
-    assert site.mount.status()["bytes_served"] >= served
+    for path in folder.iterdir():
+        if path.is_file():
+            with open(path, "rb", buffering=0) as file:
+                tail = max(os.fstat(file.fileno()).st_size - 512, 0)
+                served += len(os.pread(file.fileno(), 512, 0)) + len(os.pread(file.fileno(), 512, tail))
+    status = site.mount.status()
+    assert 0 < status["chunks_decoded"] <= 32
+    assert status["bytes_served"] == served > 10_000
 
 
 def test_status_gives_the_age_of_the_oldest_unpublished_write(shared_scan):
