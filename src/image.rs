@@ -40,7 +40,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use self::samples::Samples;
 use crate::error::{Error, Result, error, fail};
 use crate::limits::MAX_CHUNK_BYTES;
-pub(crate) use decoder::{Decoder, peek};
+pub(crate) use decoder::{Decoder, awaits_page, peek};
 #[cfg(any(test, fuzzing))]
 pub(crate) use fuzzing::fuzz;
 pub(crate) use header::Header;

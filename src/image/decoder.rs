@@ -23,10 +23,29 @@ impl<R: Read + Seek> Decoder<R> {
         Ok(decoder)
     }
 
+    /// The separate images in a file. [`Self::open`] takes only a file of one.
+    pub(crate) fn image_count(kind: FileKind, file: R) -> Result<usize> {
+        let draft = Draft::new(file)?;
+        let expander = outer_expander(kind, &draft, None)?;
+        let source = Expanded {
+            file: &draft,
+            expander: expander.as_ref(),
+        };
+        Ok(ImageFile::parse(kind, &source, Options::OWN_PAGES)?.image_count())
+    }
+
+    /// Like [`Self::open`], for one of a file's images. They are in the order of their first pages.
+    pub(crate) fn open_image(kind: FileKind, file: R, image: usize) -> Result<Self> {
+        let draft = Draft::new(file)?;
+        let mut reader = Reader::open(kind, &draft, Some(image), Options::OWN_PAGES, None)?;
+        reader.check(&draft)?;
+        Ok(Self { draft, reader })
+    }
+
     /// For a look at the header of a file whose voxels may be yet to come.
     pub(crate) fn open_unfinished(kind: FileKind, file: R) -> Result<Self> {
         let draft = Draft::new(file)?;
-        let reader = Reader::open(kind, &draft, Options::OWN_PAGES, None)?;
+        let reader = Reader::open(kind, &draft, None, Options::OWN_PAGES, None)?;
         Ok(Self { draft, reader })
     }
 
@@ -79,6 +98,12 @@ pub(crate) fn peek(kind: FileKind, first_bytes: &[u8]) -> Result<Option<Header>>
         }
     };
     Ok(header().ok().filter(|header| header.check().is_ok()))
+}
+
+/// Whether the file is a TIFF that says that its next page follows at its end. bfconvert closes it
+/// like that after the header, and after each page.
+pub(crate) fn awaits_page(file: impl Read + Seek) -> bool {
+    Draft::new(file).is_ok_and(|draft| tiff::leads_to_end(&draft))
 }
 
 struct Draft<R> {

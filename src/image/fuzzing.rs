@@ -68,6 +68,7 @@ fn with_linked_file(data: &[u8]) -> Memory {
 /// Errors are expected. Panics are not.
 pub(crate) fn fuzz(data: &[u8]) {
     super::identify("file", data);
+    super::awaits_page(Cursor::new(data));
     let file = with_linked_file(data);
     for kind in FileKind::ALL {
         let _ = as_save(kind, &file.bytes);
@@ -78,7 +79,8 @@ pub(crate) fn fuzz(data: &[u8]) {
 
 fn as_save(kind: FileKind, data: &[u8]) -> Result<()> {
     peek(kind, &data[..data.len() / 2])?;
-    let mut decoder = Decoder::open(kind, Cursor::new(data))?;
+    let last = Decoder::image_count(kind, Cursor::new(data))? - 1;
+    let mut decoder = Decoder::open_image(kind, Cursor::new(data), last)?;
     let bytes = decoder.header().bytes();
     if bytes <= MAX_DECODED_BYTES {
         let mut streamed = 0;
@@ -97,7 +99,7 @@ fn as_import(kind: FileKind, file: &Memory) -> Result<()> {
         ..Options::OWN_PAGES
     };
     // Small streams stay in memory, and larger ones fail for lack of this folder.
-    let mut reader = Reader::open(kind, file, options, Some(Path::new("/nonexistent")))?;
+    let mut reader = Reader::open(kind, file, None, options, Some(Path::new("/nonexistent")))?;
     reader.check(file)?;
     let header = reader.header();
     if header.bytes() <= MAX_DECODED_BYTES {

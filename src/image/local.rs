@@ -38,7 +38,7 @@ impl LocalImage {
             follows_sets,
             ..Options::OWN_PAGES
         };
-        let reader = Reader::open(kind, &file, options, Some(spill_dir))
+        let reader = Reader::open(kind, &file, None, options, Some(spill_dir))
             .and_then(|mut reader| reader.check(&file).map(|()| reader))
             .map_err(|error| error.within(path.display()))?;
         Ok(Self { file, reader })

@@ -48,9 +48,11 @@ pub(super) fn outer_expander(
 
 impl Reader {
     /// Reads headers alone. Without `spill_dir`, compressed samples have to be read in order.
+    /// Without `image`, the file has to have only one.
     pub(super) fn open(
         kind: FileKind,
         file: &dyn ByteSource,
+        image: Option<usize>,
         options: Options,
         spill_dir: Option<&Path>,
     ) -> Result<Self> {
@@ -60,7 +62,11 @@ impl Reader {
             expander: outer.as_ref(),
         };
         let images = ImageFile::parse(kind, &source, options)?;
-        let number = images.only_image()?;
+        let number = match image {
+            Some(number) if number < images.image_count() => number,
+            Some(number) => fail!(Invalid, "it has no image {number}; it may have changed"),
+            None => images.only_image()?,
+        };
         Ok(Self {
             level: images.levels(&source, number)?.swap_remove(0),
             linked_names: images.linked_names(number),

@@ -34,6 +34,7 @@ use super::samples::Samples;
 use super::{Body, ByteSource, Entry, Header, ImageFile, Level, Options, damaged};
 use crate::error::{Result, fail};
 pub(crate) use chain::PageIndex;
+pub(super) use chain::leads_to_end;
 pub(super) use ome::OmeImage;
 pub(super) use pages::Pages;
 

@@ -74,7 +74,10 @@ class Shelf:
             assert_same(seen.along(axes), voxels.astype(voxels.dtype.newbyteorder("=")))
             assert warning in seen.messages if warning else not seen.messages, (name, way, seen.messages)
             if before:
-                assert (seen.axes, seen.info.get("channels")) == (before.axes, before.info.get("channels")), name
+                assert seen.axes == before.axes, name
+                # OME-Zarr needs a colour and a range for each channel, so `import` adds those that a file lacks.
+                for stated, kept in zip(before.info.get("channels", []), seen.info.get("channels", []), strict=True):
+                    assert all(value in (None, kept[key]) for key, value in stated.items()), name
                 if all(before.info.get("voxel_size") or [None]):
                     assert seen.info["voxel_size"] == pytest.approx(before.info["voxel_size"]), name
             before = seen

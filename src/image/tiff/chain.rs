@@ -99,3 +99,16 @@ pub(super) fn directory(source: &dyn ByteSource, number: u64) -> Result<Director
         }
     }
 }
+
+/// Whether the chain is sound, and ends in a directory that would start where the file ends.
+pub(in crate::image) fn leads_to_end(source: &dyn ByteSource) -> bool {
+    let Ok(mut chain) = Chain::start(source) else {
+        return false;
+    };
+    while Some(chain.next) != source.len() {
+        if chain.next == 0 || chain.step(source).is_err() {
+            return false;
+        }
+    }
+    true
+}
