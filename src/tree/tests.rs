@@ -15,6 +15,7 @@ mod crash;
 mod daemon;
 mod dice;
 mod disk;
+mod edits;
 mod image;
 mod model;
 mod mounts;
@@ -37,9 +38,10 @@ use crate::volume::{Engine, Held, Patch, Settings, Tuning};
 use bench::{Bench, DATASET, Format, PLANE, VOXELS, XS, YS, ZS, voxels_at};
 use daemon::{CALLER, Daemon, IN_PLACE, SAVE, journals, recover, split};
 use dice::{Dice, History, seeds};
+use edits::{Edits, discard, original_voxels};
 use place::Place;
 
-/// A test for each writable format, which calls `$check` with it.
+/// A test for each writable format and for edits, which calls `$check` with it.
 macro_rules! for_each_format {
     ($check:ident) => {
         for_each_format!($check:
@@ -51,7 +53,9 @@ macro_rules! for_each_format {
             wkw_lz4 Local WkwLz4,
             precomputed Local Precomputed,
             precomputed_sharded Local PrecomputedSharded,
-            hub Local Hub
+            hub Local Hub,
+            edits Edits Zarr2,
+            edits_of_shards Edits Zarr3Sharded
         );
     };
     ($check:ident: $($name:ident $place:ident $format:ident),+) => {

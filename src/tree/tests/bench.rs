@@ -12,6 +12,9 @@ pub(super) const PLANE: usize = 21;
 pub(super) const VOXELS: usize = 5 * PLANE;
 pub(super) const DATASET: &str = "store/color/1";
 
+/// What the first three slices of a source of edits hold. Its last objects are absent.
+pub(super) const UNDER_EDITS: u16 = 0x0909;
+
 /// The numbers of the voxels that these positions pick, in C order.
 pub(super) fn voxels_at(zs: &[usize], ys: &[usize], xs: &[usize]) -> Vec<usize> {
     let mut voxels = Vec::new();
@@ -121,6 +124,7 @@ impl Format {
 pub(super) struct Bench {
     pub(super) place: Place,
     pub(super) store: Folder,
+    pub(super) edits: Option<Edits>,
     scratch: tempfile::TempDir,
 }
 
@@ -136,11 +140,12 @@ impl Bench {
         for (path, bytes) in format.files() {
             store.put(path, &bytes);
         }
-        Self {
-            place,
-            store,
-            scratch,
+        let mut bench = Self { place, store, edits: None, scratch };
+        if place == Place::Edits {
+            bench.write_from_outside((0..3 * PLANE).map(|voxel| (voxel, UNDER_EDITS)));
+            bench.edits = Some(Edits::new(&bench.path("store/edits"), &bench.store, "color"));
         }
+        bench
     }
 
     pub(super) fn root(&self) -> &Path {
@@ -152,7 +157,11 @@ impl Bench {
     }
 
     fn source(&self) -> Source {
-        Source::open(&format!("{}/color/1", self.store.address)).unwrap()
+        let source = Source::open(&format!("{}/color/1", self.store.address)).unwrap();
+        match &self.edits {
+            Some(edits) => source.with_edits(&edits.address).unwrap(),
+            None => source,
+        }
     }
 
     pub(super) fn array(&self) -> Arc<dyn Array> {

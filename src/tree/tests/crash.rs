@@ -8,11 +8,14 @@ use std::io;
 
 use parking_lot::Mutex;
 
+use super::bench::UNDER_EDITS;
 use super::disk::{Kept, Snapshot, Synced};
+use super::edits::apply;
 use super::place::{Folder, Objects};
 use super::*;
 use crate::disk::Step;
 use crate::disk::watch::{Watcher, watch};
+
 
 /// The slice that the script saves under `out`, and its value there.
 const OUT: (usize, u16) = (4, 0x0808);
@@ -28,6 +31,8 @@ struct Promises {
     synced: Vec<usize>,
     /// A sync failed in this state, which makes the journal durable instead.
     journalled: Option<usize>,
+    /// `edits apply` has begun.
+    is_applying: bool,
 }
 
 impl Promises {
@@ -218,6 +223,16 @@ impl Script {
         assert_eq!(tree.close().len(), 2, "the killed save, and the short one");
         self.has_synced(&voxels_at(ZS, YS, XS));
     }
+
+    fn discard_and_apply(&self, bench: &Bench, edits: &Edits) {
+        let discarded = voxels_at(&[1], &YS[..2], &XS[..4]);
+        self.sets(&discarded, UNDER_EDITS, |_| {
+            discard(&bench.array(), &Region::from_ranges([1..2, 0..2, 0..4]));
+        });
+        self.has_synced(&discarded);
+        self.promise(|promises| promises.is_applying = true);
+        apply(&edits.address).unwrap();
+    }
 }
 
 impl Crash {
@@ -261,6 +276,16 @@ impl Crash {
             assert_eq!(bench.stored(), stored, "{context}");
         }
         assert!(bench.journals().is_empty(), "{context}: a journal is left");
+        match &bench.edits {
+            // It can be repeated after any crash.
+            Some(edits) if self.promises.is_applying => {
+                apply(&edits.address).unwrap();
+                let original = original_voxels(&*bench.array(), bench.settings());
+                assert_eq!(original, stored, "{context}");
+            }
+            Some(edits) => edits.assert_source_is_untouched(),
+            None => {}
+        }
     }
 }
 
@@ -279,6 +304,9 @@ pub(super) fn every_crash_keeps_the_promises(place: Place, format: Format) {
     };
     let script = Script(Recorder::start(&bench, promises));
     script.run(&bench.mount());
+ if let Some(edits) = &bench.edits {
+ script.discard_and_apply(&bench, edits);
+ }
     let mut crashes = finish(script.0);
     assert!(crashes.len() > 30);
 

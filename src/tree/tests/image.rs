@@ -31,6 +31,7 @@ pub(super) struct Image {
     place: Place,
     /// The folder of stores.
     data: Folder,
+    pub(super) edits: Option<Edits>,
     depth: usize,
     /// How often it has been made. `None` if it has no creation id, as when others make it.
     creations: Option<u64>,
@@ -46,13 +47,16 @@ impl Image {
             directory,
             place,
             data,
-            depth: FIRST_DEPTH,
-            creations: has_id.then_some(0),
+            edits: None,
+ depth: FIRST_DEPTH, creations: has_id.then_some(0),
         };
         fs::create_dir(image.root().join("other")).unwrap();
         fs::write(image.root().join("other/.zgroup"), r#"{"zarr_format": 2}"#).unwrap();
         std::os::unix::fs::symlink("scan.zarr", image.root().join("data/latest")).unwrap();
         image.recreate();
+        if place == Place::Edits {
+            image.edits = Some(Edits::new(&image.root().join("edits"), &image.data, "scan.zarr"));
+        }
         image
     }
 
@@ -68,7 +72,11 @@ impl Image {
     }
 
     pub(super) fn source(&self) -> Source {
-        Source::open(&self.data.address).unwrap()
+        let source = Source::open(&self.data.address).unwrap();
+        match &self.edits {
+            Some(edits) => source.with_edits(&edits.address).unwrap(),
+            None => source,
+        }
     }
 
     pub(super) fn other_store(&self) -> Source {
@@ -131,7 +139,7 @@ impl Image {
         self.depth
     }
 
-    fn array(&self) -> Arc<dyn Array> {
+    pub(super) fn array(&self) -> Arc<dyn Array> {
         open_array(&self.source(), "scan.zarr/0")
     }
 
@@ -147,8 +155,22 @@ impl Image {
     }
 
     pub(super) fn downsample(&self, only_stale: bool) -> Result<()> {
+        match &self.edits {
+            Some(edits) => self.downsample_in(&edits.address, only_stale),
+            None => self.downsample_in(&self.data.address, only_stale),
+        }
+    }
+
+    /// Applies the edits, and refreshes the levels of their source.
+    pub(super) fn apply(&self) -> Result<()> {
+        let edits = self.edits.as_ref().unwrap();
+        edits.apply()?;
+        edits.allow(|| self.downsample_in(&self.data.address, true))
+    }
+
+    fn downsample_in(&self, folder: &str, only_stale: bool) -> Result<()> {
         let options = Downsample {
-            dest: format!("{}/scan.zarr", self.data.address),
+            dest: format!("{folder}/scan.zarr"),
             method: (!only_stale).then_some(Method::Max),
             stale: only_stale,
             ..Downsample::default()
@@ -175,7 +197,8 @@ impl Image {
     pub(super) fn check_levels(&self, finest: &[u16]) {
         let whole = Region::whole(&[self.depth as u64, HEIGHT as u64, WIDTH as u64]);
         for level in self.coarser_levels() {
-            if marks::is_stale(&*level).unwrap() {
+            let mut with_original = [&level].into_iter().chain(level.original());
+ if with_original.any(|each| marks::is_stale(&**each).unwrap()) {
                 continue;
             }
             let about = level.description();

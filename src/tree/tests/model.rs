@@ -341,6 +341,36 @@ impl Model {
         Some(())
     }
 
+    /// `edits apply` or `edits discard`, which first have the mount publish what it has.
+    fn apply_or_discard(&mut self) -> Option<()> {
+        if self.bench.edits.is_none() || !self.writers.is_empty() {
+            return None;
+        }
+        self.sync()?;
+        self.daemon().tree.end_lingering();
+        let (edits, array) = (self.bench.edits.as_ref()?, self.bench.array());
+        edits.assert_source_is_untouched();
+        if self.dice.below(3) == 0 {
+            edits.apply().unwrap();
+            self.log("apply");
+            assert_eq!(original_voxels(&*array, self.bench.settings()), self.array);
+        } else {
+            let [zs, ys, xs] = [ZS, YS, XS].map(|all| self.dice.range(0..all.len()));
+            self.log(format_args!("discard {zs:?}, {ys:?}, {xs:?}"));
+            let ranges = [&zs, &ys, &xs].map(|range| range.start as u64..range.end as u64);
+            discard(&array, &Region::from_ranges(ranges));
+            let original = original_voxels(&*array, self.bench.settings());
+            for voxel in voxels_at(&ZS[zs], &YS[ys], &XS[xs]) {
+                self.array[voxel] = original[voxel];
+            }
+            // The mount would show that only after `--refresh`.
+            if self.settings.refresh != Some(Duration::ZERO) {
+                self.kill_and_mount();
+            }
+        }
+        Some(())
+    }
+
     fn kill(&mut self) {
         if let Some(daemon) = self.daemon.take() {
             let taken = daemon.engine.readers.paths_taken();
@@ -370,7 +400,7 @@ impl Model {
 
     /// `None` if the operation that came up is not possible now.
     fn step(&mut self) -> Option<()> {
-        match self.dice.below(42) {
+        match self.dice.below(48) {
             0..6 => self.read(),
             6..12 => self.open(),
             12..21 => self.write(),
@@ -383,6 +413,7 @@ impl Model {
             35 | 36 => self.sync(),
             37 | 38 => self.write_from_outside(),
             39 | 40 => self.sweep(),
+            41..47 => self.apply_or_discard(),
             _ => self.kill_and_mount(),
         }
     }
@@ -403,6 +434,9 @@ pub(super) fn the_tree_matches_a_plain_array(place: Place, format: Format) {
         model.kill();
         assert_eq!(model.bench.stored(), model.array);
         assert!(model.bench.journals().is_empty());
+        if let Some(edits) = &model.bench.edits {
+ edits.assert_source_is_untouched();
+}
         reached = model.reached;
     }
     if place != Place::Bucket {

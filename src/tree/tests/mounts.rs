@@ -10,6 +10,8 @@
 //!
 //! No write is lost either. It is stored by the next sync of the mount that has it, unless its
 //! author died and somebody else changed its chunk. Then `recover` has to name it.
+//!
+//! Over edits, `apply` and `discard` take the place of growing and making anew.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -157,6 +159,9 @@ impl World {
         }
         self.unpublished.retain(|write| !write.voxels.is_empty());
         self.image.check_levels(&stored);
+ if let Some(edits) = &self.image.edits {
+ edits.assert_source_is_untouched();
+ }
         self.stored = stored;
     }
 
@@ -366,6 +371,39 @@ impl World {
             .extend(self.unpublished.drain(..).map(|write| write.file));
     }
 
+    fn discard(&mut self) {
+        let (array, region) = (self.image.array(), self.image.any_box(&mut self.dice));
+        self.history.add(format_args!("discard {region:?}"));
+        discard(&array, &region);
+        let original = original_voxels(&*array, self.image.settings());
+        for voxel in voxels_in(&region) {
+            self.stored[voxel] = original[voxel];
+            self.contested.insert(chunk_of(voxel));
+        }
+        self.assert_unchanged();
+    }
+
+    fn apply(&mut self) {
+        self.history.add("apply");
+        let crash = self.maybe_crash();
+        let outcome = self.image.apply();
+        if crash.is_none() {
+            outcome.unwrap();
+            let original = original_voxels(&*self.image.array(), self.image.settings());
+            assert_eq!(original, self.stored);
+        }
+        drop(crash);
+        for write in &self.unpublished {
+            self.contested.extend(write.voxels.iter().map(|voxel| chunk_of(*voxel)));
+        }
+        self.assert_unchanged();
+    }
+
+    fn assert_unchanged(&mut self) {
+        assert_eq!(self.image.finest(), self.stored);
+        self.look(None);
+    }
+
     /// Kills all mounts, recovers, and discards what is held.
     fn recover(&mut self) {
         for mount in 0..MOUNTS {
@@ -405,7 +443,9 @@ impl World {
             30 | 31 => self.write_through_the_library(),
             32 | 33 => self.kill_a_writer(),
             34 | 35 => self.downsample(),
-            36 | 37 => self.grow(),
+            36 | 37 if self.image.edits.is_some() => self.apply(),
+ 38 if self.image.edits.is_some() => self.discard(),
+ 36 | 37 => self.grow(),
             38 => self.recreate(),
             _ => self.recover(),
         }
@@ -413,13 +453,18 @@ impl World {
 }
 
 pub(super) fn no_write_is_lost_or_goes_over_newer_work(place: Place) {
-    for seed in seeds(if place == Place::Bucket { 1 } else { 16 }) {
+    for seed in seeds(match place { Place::Local => 16, Place::Edits => 6, Place::Bucket => 1 }) {
         let mut world = World::new(place, seed);
         for _ in 0..80 {
             world.step();
         }
         world.recover();
     }
+}
+
+#[test]
+fn over_edits() {
+ no_write_is_lost_or_goes_over_newer_work(Place::Edits);
 }
 
 #[test]

@@ -17,6 +17,8 @@ pub(super) enum Place {
     Local,
     /// Only within [`with_bucket`].
     Bucket,
+    /// On a local disk, with a folder of edits over it.
+    Edits,
 }
 
 /// Runs `test` with an S3 server. Storage finds its server through the environment, so the test
@@ -54,7 +56,7 @@ impl Folder {
         fs::create_dir_all(&path).unwrap();
         let address = match place {
             Place::Bucket => format!("s3://private{}", path.display()),
-            Place::Local => path.display().to_string(),
+            Place::Local | Place::Edits => path.display().to_string(),
         };
         let (storage, key) = storage::open(&address).unwrap();
         Self {
