@@ -7,7 +7,7 @@
 //! | `reading`, `cache` | The voxels that are in the store |
 //! | `writing` | The voxels that are not yet: committing, publishing and recovering them |
 //! | `journal` | Where those wait on disk |
-//! | `records` | What is kept in the store beside voxels: `out` records and stale marks |
+//! | `records` | What is kept in the store beside voxels: `out` records, stale marks and claims |
 //! | `pyramids` | When `mount --downsample` refreshes coarser levels |
 //!
 //! The cache holds only what is in the store, and the journal everything else. A read takes the
@@ -45,7 +45,7 @@ use reading::Request;
 #[cfg(test)]
 pub(crate) use reading::Tuning;
 pub(crate) use reading::{LentRows, Reading};
-pub(crate) use records::appending::Appending;
+pub(crate) use records::appending::claim_append;
 pub(crate) use records::claim::Claim;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
 pub(crate) use records::out::Records;

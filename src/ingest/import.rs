@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::format::Array;
 use crate::format::create::raise_largest_id;
 use crate::index::{Dtype, Position};
-use crate::volume::mark_coarser_levels;
+use crate::volume::{claim_append, mark_coarser_levels};
 use target::{Change, Target};
 
 /// Each field is the flag of that name, which `slicefs import --help` explains.
@@ -156,6 +156,10 @@ impl Run<'_> {
         let count = transfer.slab_count();
         let own = options.part.map_or(0..count, |part| part.of(count));
         let todo = self.slabs_to_do(&transfer, own.clone())?;
+        let mut claim = None;
+        if let Change::Grown { image, .. } = &target.change {
+            claim = Some(claim_append(&*image.finest)?);
+        }
         if let Change::Grown {
             image, sections, ..
         } = &target.change
@@ -170,6 +174,9 @@ impl Run<'_> {
         let is_new = matches!(target.change, Change::New(_));
         let may_hold_voxels = resumed.is_some() || !is_new;
         transfer.run(&todo, may_hold_voxels, &|mark, id| {
+            if let Some(claim) = &claim {
+                claim.keep_alive();
+            }
             self.dest.add_mark(mark, id)
         })?;
 

@@ -5,7 +5,7 @@
 //! 2. *Pending* (`pending`): the commit waits on each object that it changes, and reads lay it over
 //!    what is stored (`overlay`).
 //! 3. *Publish* (`publish`): when an object is complete or idle, or on `sync`, it is rewritten with
-//!    all the commits that wait on it (`rewrite`, `compose`). Stale marks come before that, and
+//!    all the commits that wait on it (`rewrite`, `compose`, `staged`). Stale marks come before that, and
 //!    `out` records after.
 //! 4. *Settle*: once all its objects have it, the commit's payload is deleted.
 //!
@@ -27,6 +27,7 @@ mod pending;
 mod publish;
 mod recovery;
 mod rewrite;
+mod staged;
 mod waiting;
 mod writeback;
 

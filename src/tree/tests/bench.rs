@@ -140,10 +140,19 @@ impl Bench {
         for (path, bytes) in format.files() {
             store.put(path, &bytes);
         }
-        let mut bench = Self { place, store, edits: None, scratch };
+        let mut bench = Self {
+            place,
+            store,
+            edits: None,
+            scratch,
+        };
         if place == Place::Edits {
             bench.write_from_outside((0..3 * PLANE).map(|voxel| (voxel, UNDER_EDITS)));
-            bench.edits = Some(Edits::new(&bench.path("store/edits"), &bench.store, "color"));
+            bench.edits = Some(Edits::new(
+                &bench.path("store/edits"),
+                &bench.store,
+                "color",
+            ));
         }
         bench
     }

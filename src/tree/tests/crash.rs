@@ -16,7 +16,6 @@ use super::*;
 use crate::disk::Step;
 use crate::disk::watch::{Watcher, watch};
 
-
 /// The slice that the script saves under `out`, and its value there.
 const OUT: (usize, u16) = (4, 0x0808);
 
@@ -304,9 +303,9 @@ pub(super) fn every_crash_keeps_the_promises(place: Place, format: Format) {
     };
     let script = Script(Recorder::start(&bench, promises));
     script.run(&bench.mount());
- if let Some(edits) = &bench.edits {
- script.discard_and_apply(&bench, edits);
- }
+    if let Some(edits) = &bench.edits {
+        script.discard_and_apply(&bench, edits);
+    }
     let mut crashes = finish(script.0);
     assert!(crashes.len() > 30);
 

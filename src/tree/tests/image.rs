@@ -48,14 +48,19 @@ impl Image {
             place,
             data,
             edits: None,
- depth: FIRST_DEPTH, creations: has_id.then_some(0),
+            depth: FIRST_DEPTH,
+            creations: has_id.then_some(0),
         };
         fs::create_dir(image.root().join("other")).unwrap();
         fs::write(image.root().join("other/.zgroup"), r#"{"zarr_format": 2}"#).unwrap();
         std::os::unix::fs::symlink("scan.zarr", image.root().join("data/latest")).unwrap();
         image.recreate();
         if place == Place::Edits {
-            image.edits = Some(Edits::new(&image.root().join("edits"), &image.data, "scan.zarr"));
+            image.edits = Some(Edits::new(
+                &image.root().join("edits"),
+                &image.data,
+                "scan.zarr",
+            ));
         }
         image
     }
@@ -198,7 +203,7 @@ impl Image {
         let whole = Region::whole(&[self.depth as u64, HEIGHT as u64, WIDTH as u64]);
         for level in self.coarser_levels() {
             let mut with_original = [&level].into_iter().chain(level.original());
- if with_original.any(|each| marks::is_stale(&**each).unwrap()) {
+            if with_original.any(|each| marks::is_stale(&**each).unwrap()) {
                 continue;
             }
             let about = level.description();

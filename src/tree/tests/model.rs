@@ -435,8 +435,8 @@ pub(super) fn the_tree_matches_a_plain_array(place: Place, format: Format) {
         assert_eq!(model.bench.stored(), model.array);
         assert!(model.bench.journals().is_empty());
         if let Some(edits) = &model.bench.edits {
- edits.assert_source_is_untouched();
-}
+            edits.assert_source_is_untouched();
+        }
         reached = model.reached;
     }
     if place != Place::Bucket {

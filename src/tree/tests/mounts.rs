@@ -159,9 +159,9 @@ impl World {
         }
         self.unpublished.retain(|write| !write.voxels.is_empty());
         self.image.check_levels(&stored);
- if let Some(edits) = &self.image.edits {
- edits.assert_source_is_untouched();
- }
+        if let Some(edits) = &self.image.edits {
+            edits.assert_source_is_untouched();
+        }
         self.stored = stored;
     }
 
@@ -394,7 +394,8 @@ impl World {
         }
         drop(crash);
         for write in &self.unpublished {
-            self.contested.extend(write.voxels.iter().map(|voxel| chunk_of(*voxel)));
+            self.contested
+                .extend(write.voxels.iter().map(|voxel| chunk_of(*voxel)));
         }
         self.assert_unchanged();
     }
@@ -444,8 +445,8 @@ impl World {
             32 | 33 => self.kill_a_writer(),
             34 | 35 => self.downsample(),
             36 | 37 if self.image.edits.is_some() => self.apply(),
- 38 if self.image.edits.is_some() => self.discard(),
- 36 | 37 => self.grow(),
+            38 if self.image.edits.is_some() => self.discard(),
+            36 | 37 => self.grow(),
             38 => self.recreate(),
             _ => self.recover(),
         }
@@ -453,7 +454,11 @@ impl World {
 }
 
 pub(super) fn no_write_is_lost_or_goes_over_newer_work(place: Place) {
-    for seed in seeds(match place { Place::Local => 16, Place::Edits => 6, Place::Bucket => 1 }) {
+    for seed in seeds(match place {
+        Place::Local => 16,
+        Place::Edits => 6,
+        Place::Bucket => 1,
+    }) {
         let mut world = World::new(place, seed);
         for _ in 0..80 {
             world.step();
@@ -464,7 +469,7 @@ pub(super) fn no_write_is_lost_or_goes_over_newer_work(place: Place) {
 
 #[test]
 fn over_edits() {
- no_write_is_lost_or_goes_over_newer_work(Place::Edits);
+    no_write_is_lost_or_goes_over_newer_work(Place::Edits);
 }
 
 #[test]

@@ -14,7 +14,6 @@ fn plane_at(x: usize, all: Vec<u16>) -> Vec<u16> {
 
 /// Saves the plane at `x` again and again. It crosses the chunks of the other planes.
 fn keep_saving(bench: &Bench, daemon: &Daemon, x: usize) {
-    
     for round in 1..=ROUNDS {
         let values = [value(x, round); VOXELS / 7];
         daemon.save(&format!("yz/x{x:04}.raw"), &values);

@@ -357,3 +357,29 @@ fn wait_until(condition: impl Fn() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+#[test]
+fn an_edit_that_was_undone_before_it_was_published_does_not_come_back() {
+    let bench = Bench::at(Place::Edits, Format::Zarr2);
+    let (daemon, mut expected) = (bench.mount(), bench.stored());
+    daemon.save("z0000.raw", &[1; PLANE]);
+    // Only one of the slice's two chunks is set back, and published.
+    let undone = daemon.open("x_..4/z0000.raw", SAVE).unwrap();
+    daemon.write(undone, 0, &bytes_of(&[expected[0]; 12]));
+    daemon.tree.fsync(undone).unwrap();
+    drop(daemon);
+    for voxel in voxels_at(&[0], YS, &XS[4..]) {
+        expected[voxel] = 1;
+    }
+    assert_ends_as(&bench, Held::Keep, &NONE, &expected);
+}
+
+#[test]
+fn a_dead_mounts_edit_does_not_go_over_a_newer_one_that_was_applied() {
+    let bench = Bench::at(Place::Edits, Format::Zarr2);
+    bench.mount().save("x_..4/z0000.raw", &[1; 12]);
+    bench.write_from_outside([(0, 2)]);
+    bench.edits.as_ref().unwrap().apply().unwrap();
+    let applied = bench.stored();
+    assert_ends_as(&bench, Held::Discard, &["someone else changed"], &applied);
+}

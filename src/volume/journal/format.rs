@@ -133,7 +133,8 @@ pub(in crate::volume) enum Entry {
     Published {
         #[serde(flatten)]
         replaced: Replaced,
-        version: Version,
+        /// `None` if the commits together made no edit, so that the object is as it was.
+        version: Option<Version>,
     },
     /// The commit was stored entirely, or withdrawn.
     Settled {

@@ -55,7 +55,9 @@ impl History {
             }
             Entry::Published { replaced, version } => {
                 let object = self.object(replaced.dataset, replaced.object);
-                object.base = Some(Base::Version(version));
+                if let Some(version) = version {
+                    object.base = Some(Base::Version(version));
+                }
                 object.published = object.published.union(&replaced.commits);
                 object.staged.clear();
             }

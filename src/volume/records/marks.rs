@@ -17,11 +17,13 @@
 //!    again afterwards, and then posts its note late.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use super::claim::Claim;
 use super::note::{self, OpenNote};
 use crate::error::{Kind, Result};
 use crate::format::Array;
@@ -212,7 +214,7 @@ impl Announcement {
 /// The recomputing of one level from the next finer one.
 pub(crate) struct Refresh {
     finer: Arc<dyn Array>,
-    claim: OpenNote,
+    claim: Claim,
     is_alone: bool,
     /// What the level lacks, in the finer one's voxels. `None` stands for everything.
     pub(crate) boxes: Option<Vec<Region>>,
@@ -288,38 +290,22 @@ impl Refresh {
     }
 }
 
-impl Drop for Refresh {
-    fn drop(&mut self) {
-        if let Err(error) = self.claim.delete() {
-            log::warn!("{error}");
-        }
-    }
-}
-
 /// Posts a claim on the level above `finer`, and says whether it is the only one.
-fn claim(finer: &dyn Array, is_part: bool) -> Result<(OpenNote, bool)> {
+fn claim(finer: &dyn Array, is_part: bool) -> Result<(Claim, bool)> {
     let storage = finer.storage();
     let [wholes, parts] = [CLAIMS, CLAIMS_OF_PARTS].map(|name| join(finer.directory(), name));
     let began = Instant::now();
     loop {
-        let ours = OpenNote::post(storage, if is_part { &parts } else { &wholes }, None)?;
-        let mut has_rival = false;
-        for folder in [&wholes, &parts] {
-            for other in note::read_all(&**storage, folder)? {
-                if !other.is_open {
-                    storage.delete(&join(folder, &other.name))?;
-                } else if other.name != ours.name() && !(is_part && *folder == parts) {
-                    has_rival = true;
-                }
-            }
-        }
+        let ours = Claim::post(storage, if is_part { &parts } else { &wholes })?;
+        let has_rival = ours.has_rival_in(&**storage, &wholes)?
+            || (!is_part && ours.has_rival_in(&**storage, &parts)?);
         if !has_rival || began.elapsed() > PATIENCE {
             return Ok((ours, !has_rival));
         }
-        ours.delete()?;
-        // The name ends in random digits, so two rivals do not try again in step.
-        let random = u64::from_str_radix(&ours.name()[22..], 16).unwrap_or(0);
-        std::thread::sleep(Duration::from_millis(20 + random));
+        drop(ours);
+        // An uneven pause keeps two rivals from trying again in step.
+        let random = RandomState::new().hash_one(began);
+        std::thread::sleep(Duration::from_millis(20 + random % 256));
     }
 }
 

@@ -252,17 +252,20 @@ impl Pending {
 
     /// It has replaced it, so `commits` wait on the object no longer.
     /// Without a `version`, the commits changed nothing, and the object is still absent.
-    pub(super) fn note_published(&self, object: &Position, commits: &CommitSet, version: Option<Version>) {
+    pub(super) fn note_published(
+        &self,
+        object: &Position,
+        commits: &CommitSet,
+        version: Option<Version>,
+    ) {
         let mut state = self.state.lock();
         let Some(waiting) = state.objects.get_mut(object) else {
             return;
         };
-        if let Some(version) = &version {
-            waiting.log(object, commits, |replaced| Entry::Published {
-                replaced,
-                version: version.clone(),
-            });
-        }
+        waiting.log(object, commits, |replaced| Entry::Published {
+            replaced,
+            version: version.clone(),
+        });
         let base = version.map_or(waiting.base.clone(), Base::Version);
         waiting.note_success(base);
         for piece in state.remove(object, |piece| commits.contains(piece.commit.time)) {

@@ -170,7 +170,9 @@ impl Progress for Batch<'_> {
         let (object, commits) = (&self.changes[number].object, &self.commits[number]);
         let pending = &self.dataset.pending;
         match outcome {
-            Ok(Outcome::Replaced(version)) => pending.note_published(object, commits, Some(version)),
+            Ok(Outcome::Replaced(version)) => {
+                pending.note_published(object, commits, Some(version))
+            }
             Ok(Outcome::Needless) => pending.note_published(object, commits, None),
             Ok(Outcome::Overtaken) => self.hold_recovered(object),
             Ok(Outcome::Postponed) => {

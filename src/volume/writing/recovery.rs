@@ -312,7 +312,7 @@ impl<'a> Recovery<'a> {
                     object: object.clone(),
                     commits: published.clone(),
                 };
-                let version = version.clone();
+                let version = Some(version.clone());
                 let journal = pieces[0].commit.journal();
                 journal.note(&Entry::Published { replaced, version });
             }

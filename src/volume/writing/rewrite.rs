@@ -7,20 +7,18 @@
 //! For speed the work is cut twice. A *group* is the objects that are replaced together: one shard,
 //! or a run of single chunks. A *batch* is the chunks that are composed together: a run along a
 //! row, for which each patch's file is read in one go. A batch reserves its memory before it starts.
-//! Encoded chunks are *staged* until their object is complete: in memory while the budget allows,
-//! and otherwise in the spill file.
+//! Encoded chunks are *staged* until their object is complete.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use bytes::Bytes;
-
 use super::Patch;
 use super::compose::{Composer, OldChunk, Task};
-use crate::budget::{Reservation, Use};
-use crate::error::{Error, Kind, Result, fail};
-use crate::format::{ChangedChunks, ChunkSink, Located};
+use super::staged::{Encoded, StagedChunk, StagedObject};
+use crate::budget::Use;
+use crate::error::{Kind, Result, fail};
+use crate::format::{ChunkSink, Located};
 use crate::index::Position;
 use crate::storage::{ObjectWriter, Receipt, Replacement, SharedSync, Version, retry_conflicts};
 use crate::volume::buffers::Buffer;
@@ -31,11 +29,8 @@ use crate::volume::fan_out;
 use crate::volume::journal::format::Base;
 use crate::volume::metadata::OpenArray;
 use crate::volume::records::appending;
-use crate::volume::spill::Extent;
 
 const LARGEST_BATCH: u64 = 16 << 20;
-/// This much may be staged in memory however small the budget is.
-const LEAST_STAGED: u64 = 4 << 20;
 /// Files that are written and synced at once on a local disk.
 const LOCAL_REQUESTS: usize = 32;
 
@@ -137,47 +132,6 @@ fn runs_along_rows<'a, 'c, T>(
     runs
 }
 
-enum Encoded {
-    Memory { bytes: Bytes, _memory: Reservation },
-    Spilled { extent: Extent, len: usize },
-}
-
-struct StagedChunk {
-    encoded: Encoded,
-    /// Kept for the cache, where a reader had the old chunk there.
-    decoded: Option<(CachedChunk, Buffer, Reservation)>,
-}
-
-/// The encoded chunks of one object.
-#[derive(Default)]
-struct StagedObject {
-    indexes: Vec<Position>,
-    chunks: Vec<StagedChunk>,
-}
-
-impl StagedObject {
-    fn has_no_bytes(&self) -> bool {
-        let is_empty = |chunk: &StagedChunk| match &chunk.encoded {
-            Encoded::Memory { bytes, .. } => bytes.is_empty(),
-            Encoded::Spilled { len, .. } => *len == 0,
-        };
-        !self.chunks.is_empty() && self.chunks.iter().all(is_empty)
-    }
-}
-
-impl ChangedChunks for StagedObject {
-    fn indexes(&self) -> &[Position] {
-        &self.indexes
-    }
-
-    fn encoded(&self, number: usize) -> Result<Bytes> {
-        match &self.chunks[number].encoded {
-            Encoded::Memory { bytes, .. } => Ok(bytes.clone()),
-            Encoded::Spilled { extent, len } => Ok(extent.read_bytes(*len)?.into()),
-        }
-    }
-}
-
 struct Rewrite<'a> {
     dataset: &'a Dataset,
     target: &'a OpenArray,
@@ -243,32 +197,43 @@ impl Rewrite<'_> {
             }
         }
         // After locating, so that an append that comes later changes a version that we expect.
-        match self.is_growing_into(&members) {
-            Ok(false) if !members.is_empty() => {}
-            answer => {
-                let postponed = |(number, _)| (number, answer.clone().and(Ok(Outcome::Postponed)));
-                outcomes.extend(members.into_iter().map(postponed));
-                return outcomes;
+        let is_growing = self.is_growing_into(&members);
+        if !matches!(is_growing, Ok(false)) {
+            for (number, _) in members {
+                outcomes.push((number, is_growing.clone().and(Ok(Outcome::Postponed))));
             }
+            return outcomes;
         }
 
         let staged = self.stage(&members);
-        let is_needless = |old: &Located, staged: &Result<StagedObject>| {
-            old.version.is_none() && staged.as_ref().is_ok_and(StagedObject::has_no_bytes)
-        };
-        let (needless, needed): (Vec<_>, Vec<_>) = (members.into_iter().zip(staged))
-            .partition(|((_, old), staged)| is_needless(old, staged));
-        for ((number, _), staged) in needless {
-            // The cache may still hold edits that have since been discarded.
-            if let Ok(staged) = staged {
-                self.update_cache(staged, None, Instant::now());
+        let (mut changed, mut contents) = (Vec::new(), Vec::new());
+        for ((number, old), staged) in members.into_iter().zip(staged) {
+            match staged {
+                Ok(staged) if old.version.is_none() && staged.has_no_bytes() => {
+                    // The cache may still hold edits that have since been discarded.
+                    self.update_cache(staged, None, Instant::now());
+                    outcomes.push((number, Ok(Outcome::Needless)));
+                }
+                Ok(staged) => {
+                    changed.push((number, old));
+                    contents.push(staged);
+                }
+                Err(error) => outcomes.push((number, Err(error))),
             }
-            outcomes.push((number, Ok(Outcome::Needless)));
         }
-        if needed.is_empty() {
-            return outcomes;
+        if !changed.is_empty() {
+            let replaced = self.replace_all(&changed, contents);
+            outcomes.extend(changed.iter().map(|(number, _)| *number).zip(replaced));
         }
-        let (members, staged): (Vec<_>, Vec<_>) = needed.into_iter().unzip();
+        outcomes
+    }
+
+    /// Stores the new objects, with one sync of each folder that they lie in.
+    fn replace_all(
+        &self,
+        members: &[(usize, Located)],
+        staged: Vec<StagedObject>,
+    ) -> Vec<Result<Outcome>> {
         let edited = self.edit_metadata();
         // What is stored may be another writer's at any time after this.
         let before_replacing = Instant::now();
@@ -276,25 +241,24 @@ impl Rewrite<'_> {
         let work: Vec<_> = members.iter().zip(&staged).collect();
         let versions = fan_out(self.requests, &work, |((number, old), staged)| {
             edited.clone()?;
-            self.replace(*number, old, staged.as_ref().map_err(Error::clone)?, &sync)
+            self.replace(*number, old, staged, &sync)
         });
         let synced = sync.finish();
         // Where growth renames an object, an append may have copied it just before we replaced it.
-        let is_left_behind = match self.target.description().keys_state_extent {
-            true => self.is_growing_into(&members),
-            false => Ok(false),
-        };
-        for (((number, _), staged), version) in members.iter().zip(staged).zip(versions) {
+        let mut is_left_behind = Ok(false);
+        if self.target.description().keys_state_extent {
+            is_left_behind = self.is_growing_into(members);
+        }
+        let mut outcomes = Vec::new();
+        for (staged, version) in staged.into_iter().zip(versions) {
             let version = version.and_then(|version| synced.clone().and(Ok(version)));
             // Also after a failure, which may have come when the object was already replaced.
-            if let Ok(staged) = staged {
-                self.update_cache(staged, version.as_ref().ok(), before_replacing);
-            }
-            let outcome = version.and_then(|version| match is_left_behind.clone()? {
-                true => Ok(Outcome::Postponed),
-                false => Ok(Outcome::Replaced(version)),
+            self.update_cache(staged, version.as_ref().ok(), before_replacing);
+            outcomes.push(match (version, is_left_behind.clone()) {
+                (Err(error), _) | (_, Err(error)) => Err(error),
+                (Ok(_), Ok(true)) => Ok(Outcome::Postponed),
+                (Ok(version), Ok(false)) => Ok(Outcome::Replaced(version)),
             });
-            outcomes.push((*number, outcome));
         }
         outcomes
     }
@@ -395,19 +359,7 @@ impl Rewrite<'_> {
             engine.counters.chunks_encoded.fetch_add(1, Relaxed);
         }
 
-        let len = bytes.len();
-        let memory = if len == 0 || engine.budget.used(Use::Staged) + len as u64 <= LEAST_STAGED {
-            Some(engine.budget.charge(Use::Staged, len as u64))
-        } else {
-            engine.budget.try_reserve(Use::Staged, len as u64)
-        };
-        let encoded = match memory {
-            Some(_memory) => Encoded::Memory { bytes, _memory },
-            None => {
-                let extent = engine.spill.write(&bytes)?;
-                Encoded::Spilled { extent, len }
-            }
-        };
+        let encoded = Encoded::keep(engine, bytes)?;
         let mut decoded = None;
         if keeps_decoded
             && let Some(cached) = self.target.reader.cached_chunk(&task.chunk)
