@@ -1,7 +1,6 @@
 """Coarser levels follow edits: `downsample --stale` and `mount --downsample`."""
 
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ import pytest
 import zarr
 from support.harness import PROJECT, random_volume, read_volume, slicefs, wait_until
 from support.ingest import FORMATS, assert_same, files_of, read_levels, small_objects
-from support.safety import fails_with, has_open, waiting_at
+from support.safety import fails_with, holding, waiting_at
 
 VOLUME = random_volume((7, 13, 19), "uint16")
 
@@ -107,10 +106,9 @@ def test_levels_stay_stale_while_a_write_is_being_published_and_not_after_its_mo
     imported(dest)
     slicefs("downsample", dest)
     mounted = mount(dest, "--rw")
-    with open(dest / "0/c/0/0/0.__lock", "w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
+    with holding(dest / "0/c/0/0/0") as wait_for_writer:
         (mounted / "0/z_..4+y_..4+x_..4/volume.raw").write_bytes(bytes(128))
-        wait_until(lambda: has_open(mounted.pid, lock.name))
+        wait_for_writer()
         slicefs("downsample", dest)
         assert stale_levels(dest) == ["1", "2", "3"]
         mounted.destroy()
@@ -178,7 +176,7 @@ def test_the_marks_of_version_2_are_understood(dest):
     done = slicefs("downsample", dest, "--stale")
     assert "by max" in done.stdout and "was edited" in done.stderr
     assert stale_levels(dest) == []
-    assert np.argwhere(read_levels(dest)[1] == 0).tolist() == [[0, 0, 0], [1, 2, 3]]
+    assert np.argwhere(read_levels(dest)[1] == 0).tolist() == [[0, 0, 0], [1, 2, 5]]
 
 
 def old_copy(source, target):

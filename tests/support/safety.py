@@ -1,9 +1,11 @@
 """What the tests of mounts, file operations and safety share."""
 
+import ctypes
 import errno
 import fcntl
 import itertools
 import os
+import selectors
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from support import stores
-from support.harness import BINARY, random_volume, wait_until
+from support.harness import BINARY, random_volume
 
 BOTH_PATHS = pytest.mark.parametrize("flags", [(), ("--buffered",)], ids=["default", "buffered"])
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a tmpfs or act as another user")
@@ -81,29 +83,34 @@ class Scan:
 
 
 @contextmanager
+def holding(file):
+    """Keeps writers from replacing `file`. Gives a function that waits until one has tried."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    libc, in_open = ctypes.CDLL(None), 0x20
+    with open(f"{file}.__lock", "w") as lock, open(libc.inotify_init1(os.O_CLOEXEC), "rb") as events:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        assert libc.inotify_add_watch(events.fileno(), os.fsencode(lock.name), in_open) >= 0
+
+        def wait_for_writer():
+            with selectors.DefaultSelector() as selector:
+                selector.register(events, selectors.EVENT_READ)
+                assert selector.select(90), f"nobody tried to replace {file}"
+
+        yield wait_for_writer
+
+
+@contextmanager
 def waiting_at(file, *arguments):
     """Runs slicefs until it waits to replace `file`, and lets it end afterwards."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{file}.__lock", "w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
+    with holding(file) as wait_for_writer:
         process = subprocess.Popen([BINARY, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
         try:
-            wait_until(lambda: has_open(process.pid, lock.name), seconds=90)
+            wait_for_writer()
             yield process
         except BaseException:
             process.kill()
             raise
     process.wait(120)
-
-
-def has_open(pid, path):
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        try:
-            if str(link.readlink()) == path:
-                return True
-        except FileNotFoundError:
-            pass
-    return False
 
 
 def fill(disk):

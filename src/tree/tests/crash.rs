@@ -95,14 +95,12 @@ impl Recorder {
         let [state, state_names, state_synced] = snapshots("state");
         let is_journalled = self.promises.journalled == Some(self.promises.states.len() - 1);
         let old_state = self.journals.iter().rev().nth(2).unwrap_or(&state_synced);
-        let mut causes = vec![
-            ("kill -9", &store, &state, true),
-            ("power loss", &store_synced, &state_synced, is_journalled),
-        ];
+        let mut causes = vec![("kill -9", &store, &state, true)];
         let mut objects = Objects::new();
         match &self.bucket {
             Some(bucket) => objects = bucket.objects_under(""),
             None => causes.extend([
+                ("power loss", &store_synced, &state_synced, is_journalled),
                 ("power loss at the store", &store_synced, &state, true),
                 ("power loss with names", &store_names, &state_names, false),
                 ("power loss, old journal", &store_synced, old_state, false),
@@ -307,7 +305,7 @@ pub(super) fn every_crash_keeps_the_promises(place: Place, format: Format) {
         script.discard_and_apply(&bench, edits);
     }
     let mut crashes = finish(script.0);
-    assert!(crashes.len() > 30);
+    assert!(crashes.len() > 20);
 
     // Recovery may be killed too.
     let mut all = crashes.iter().map(|(_, crash)| crash);

@@ -423,7 +423,7 @@ pub(super) fn the_tree_matches_a_plain_array(place: Place, format: Format) {
     let mut reached = Reached::default();
     for seed in seeds(if place == Place::Bucket { 1 } else { 6 }) {
         let mut model = Model::new(place, format, seed, reached);
-        for _ in 0..OPERATIONS {
+        for _ in 0..place.steps(OPERATIONS) {
             while model.step().is_none() {}
             // Under a name that is never written, so that no draft stands in front of it.
             let whole = model.daemon().read("z_0../volume.raw", 0, 2 * VOXELS);

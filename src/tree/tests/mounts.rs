@@ -460,7 +460,7 @@ pub(super) fn no_write_is_lost_or_goes_over_newer_work(place: Place) {
         Place::Bucket => 1,
     }) {
         let mut world = World::new(place, seed);
-        for _ in 0..80 {
+        for _ in 0..place.steps(80) {
             world.step();
         }
         world.recover();

@@ -21,6 +21,17 @@ pub(super) enum Place {
     Edits,
 }
 
+impl Place {
+    /// How many steps a random test takes. Each costs many requests in a bucket.
+    pub(super) fn steps(self, usual: usize) -> usize {
+        if self == Self::Bucket {
+            usual / 2
+        } else {
+            usual
+        }
+    }
+}
+
 /// Runs `test` with an S3 server. Storage finds its server through the environment, so the test
 /// with this `name` is run again in a process of its own.
 pub(super) fn with_bucket(name: &str, test: impl FnOnce()) {

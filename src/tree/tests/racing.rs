@@ -2,7 +2,9 @@
 
 use super::*;
 
-const ROUNDS: u16 = 12;
+fn rounds(bench: &Bench) -> u16 {
+    if bench.place == Place::Bucket { 3 } else { 12 }
+}
 
 fn value(x: usize, round: u16) -> u16 {
     1000 * x as u16 + round
@@ -14,7 +16,7 @@ fn plane_at(x: usize, all: Vec<u16>) -> Vec<u16> {
 
 /// Saves the plane at `x` again and again. It crosses the chunks of the other planes.
 fn keep_saving(bench: &Bench, daemon: &Daemon, x: usize) {
-    for round in 1..=ROUNDS {
+    for round in 1..=rounds(bench) {
         let values = [value(x, round); VOXELS / 7];
         daemon.save(&format!("yz/x{x:04}.raw"), &values);
         if (usize::from(round) + x).is_multiple_of(3) {
@@ -28,7 +30,7 @@ fn keep_saving(bench: &Bench, daemon: &Daemon, x: usize) {
 /// Edits the first plane and takes that back, and later applies what the others have saved so far.
 fn keep_discarding_and_applying(bench: &Bench, edits: &Edits, daemon: &Daemon) {
     let original = plane_at(0, original_voxels(&*bench.array(), bench.settings()));
-    for round in 1..=ROUNDS {
+    for round in 1..=rounds(bench) {
         daemon.save("yz/x0000.raw", &[round; VOXELS / 7]);
         daemon.tree.sync().unwrap();
         discard(&bench.array(), &Region::from_ranges([0..5, 0..3, 0..1]));
@@ -38,7 +40,7 @@ fn keep_discarding_and_applying(bench: &Bench, edits: &Edits, daemon: &Daemon) {
             edits.apply().unwrap();
         }
     }
-    daemon.save("yz/x0000.raw", &[value(0, ROUNDS); VOXELS / 7]);
+    daemon.save("yz/x0000.raw", &[value(0, rounds(bench)); VOXELS / 7]);
 }
 
 pub(super) fn racing_mounts_keep_their_voxels(place: Place, format: Format) {
@@ -65,7 +67,9 @@ pub(super) fn racing_mounts_keep_their_voxels(place: Place, format: Format) {
     for daemon in &daemons {
         assert_eq!(daemon.tree.close(), [""; 0]);
     }
-    let expected: Vec<u16> = (0..VOXELS).map(|voxel| value(voxel % 7, ROUNDS)).collect();
+    let expected: Vec<u16> = (0..VOXELS)
+        .map(|voxel| value(voxel % 7, rounds(&bench)))
+        .collect();
     assert_eq!(bench.stored(), expected);
     if let Some(edits) = &bench.edits {
         edits.assert_source_is_untouched();

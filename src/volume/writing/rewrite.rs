@@ -22,7 +22,7 @@ use crate::format::{ChunkSink, Located};
 use crate::index::Position;
 use crate::storage::{ObjectWriter, Receipt, Replacement, SharedSync, Version, retry_conflicts};
 use crate::volume::buffers::Buffer;
-use crate::volume::cache::CachedChunk;
+
 use crate::volume::dataset::Dataset;
 use crate::volume::engine::REMOTE_REQUESTS;
 use crate::volume::fan_out;

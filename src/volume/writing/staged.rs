@@ -9,6 +9,7 @@ use crate::format::ChangedChunks;
 use crate::index::Position;
 use crate::volume::Engine;
 use crate::volume::buffers::Buffer;
+use crate::volume::cache::CachedChunk;
 use crate::volume::spill::Extent;
 
 /// This much may be staged in memory however small the budget is.
