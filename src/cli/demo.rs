@@ -33,9 +33,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     {
         std::fs::create_dir_all(&mountpoint).at(mountpoint.display())?;
     }
-    let mut flags = Flags::default();
-    flags.rw = true;
-    let plan = flags.plan(store.to_string_lossy().into_owned(), mountpoint.clone())?;
+    let source = store.to_string_lossy().into_owned();
+    let plan = Flags::writable().plan(source, mountpoint.clone())?;
     plan.carry_out()?;
     let _ = scratch.keep();
     print_lines(things_to_try(&store, &mountpoint))?;

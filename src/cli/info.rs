@@ -17,7 +17,7 @@ use crate::tree::describe;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slicefs info scan.zarr")]
 pub(super) struct Args {
-    /// A path or URL of a store, a group, a dataset, or a folder of stores
+    /// A path or URL of a store or a part of one, a folder of stores, or an HDF5, TIFF or MRC file
     source: String,
     /// Print JSON for scripts
     #[arg(long)]

@@ -31,7 +31,7 @@ const SIGNALLED: u8 = 128;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slicefs run scan.zarr -- cp {}/0/z0100.tif .")]
 pub(super) struct Args {
-    /// A path or URL of a store, a group, a dataset, or a folder of stores
+    /// A path or URL of a store or a part of one, a folder of stores, or an HDF5, TIFF or MRC file
     source: String,
     #[command(flatten)]
     flags: Flags,
