@@ -65,7 +65,7 @@ pub(super) fn read(
     meaning.scales = scales(&keys, pixel_sizes(source, directory));
     if count("channels") <= MAX_CHANNELS {
         meaning.channels = vec![Channel::default(); count("channels") as usize];
-        describe_channels(source, directory, &keys, &mut meaning)?;
+        describe_channels(source, directory, form, &keys, &mut meaning)?;
     }
     Ok(meaning)
 }
@@ -113,6 +113,7 @@ fn unescaped(text: &str) -> String {
 fn describe_channels(
     source: &dyn ByteSource,
     directory: &Directory,
+    form: &Form,
     keys: &Keys,
     meaning: &mut Meaning,
 ) -> Result<()> {
@@ -128,7 +129,9 @@ fn describe_channels(
             .filter_map(|key| keys.get(key))
             .collect();
     }
-    let shift = if meaning.shifted { SHIFT } else { 0.0 };
+    // ImageJ holds all int16 shifted, however the file stores it, and counts ranges that way.
+    let is_signed = meaning.shifted || form.dtype == Dtype::I16;
+    let shift = if is_signed { SHIFT } else { 0.0 };
     for (number, (channel, name)) in meaning.channels.iter_mut().zip(names).enumerate() {
         channel.name = name;
         if let Some(table) = extras.entry(source, b"luts", number as u64)? {
