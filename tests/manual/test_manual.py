@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from support.harness import BINARY, PROJECT, mount_table, random_volume, run, slicefs
 from support.hdf5 import write_imaris
+from support.programs import IMAGEJ_JAR, display
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
-JAR = os.environ.get("IMAGEJ_JAR", "/usr/share/java/ij.jar")
 
 
 def script_of(page):
@@ -38,13 +38,22 @@ def sample(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    """`fiji FILE` is ImageJ, which opens the file out of sight, and fails unless that gives an image."""
+    """`fiji FILE` is ImageJ, which opens the file out of sight, and fails unless that gives an image.
+
+    `fiji -batch MACRO` runs a macro.
+    """
     folder = tmp_path_factory.mktemp("programs")
     (folder / "open.ijm").write_text('open(getArgument()); print("opened " + getWidth() + " wide");')
-    imagej = f'timeout 200 xvfb-run -a java -jar {JAR} -batch {folder}/open.ijm "$(realpath "$1")"'
-    (folder / "fiji").write_text(f"#!/bin/sh\n{imagej} | grep '^opened [1-9]'\n")
-    (folder / "fiji").chmod(0o755)
-    return folder
+    with display() as environment:
+        imagej = f"env DISPLAY={environment['DISPLAY']} timeout 200 java -XX:TieredStopAtLevel=1 -jar {IMAGEJ_JAR}"
+        (folder / "fiji").write_text(
+            f"""#!/bin/sh
+            [ "$1" != -batch ] || exec {imagej} -batch "$(realpath "$2")"
+            {imagej} -batch {folder}/open.ijm "$(realpath "$1")" | grep '^opened [1-9]'
+            """
+        )
+        (folder / "fiji").chmod(0o755)
+        yield folder
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name)
