@@ -28,6 +28,7 @@ targets! {
     buckets => crate::storage::fuzz,
     formats => crate::format::fuzzing::fuzz,
     hdf5 => crate::format::hdf5::fuzzing::fuzz,
+    ids => crate::tree::fuzz_id_tables,
     images => crate::image::fuzz,
     journal => crate::volume::fuzz_journal,
     names => crate::view::fuzzing::fuzz,

@@ -60,6 +60,8 @@ use crate::view::View;
 use crate::volume::{Engine, WriteBack};
 pub(crate) use caller::Caller;
 use dataset::Mounted;
+#[cfg(any(test, fuzzing))]
+pub(crate) use dataset::fuzz_id_tables;
 pub(crate) use folder::{Folder, ViewFolder};
 pub(crate) use info::describe;
 use listing::{Listed, Listing, Listings};

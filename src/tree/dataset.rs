@@ -14,6 +14,8 @@ use crate::index::{Position, Selection};
 use crate::view::{self, IdTable, Level, View, Voxels};
 use crate::volume::{Engine, Reading, Volume};
 use id_table::IdTables;
+#[cfg(any(test, fuzzing))]
+pub(crate) use id_table::csv::fuzz as fuzz_id_tables;
 
 /// What all the datasets of a mount have in common.
 pub(super) struct Mounted {

@@ -14,7 +14,7 @@
 //!
 //! Locks: that of [`IdTables`], and then a table's. A table's is held while its object is stored.
 
-mod csv;
+pub(super) mod csv;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;

@@ -85,7 +85,6 @@ pub(crate) fn fuzz(data: &[u8]) {
 fn a_table_is_read_as_people_save_it_and_refused_if_it_is_ambiguous() {
     let saved = "\u{feff}number,id\r\n2, -5\r\n1,7\r\n\r\n".as_bytes();
     assert_eq!(parse_pairs(saved), Some(vec![(-5, 2), (7, 1)]));
-    fuzz(saved);
     for rows in [
         "1,7\n1,8",
         "1,7\n2,7",
