@@ -97,7 +97,7 @@ fn classify(error: Error, bytes: &DraftBytes, target: &Target) -> Contents {
     } else {
         let mut reader = BufReader::new(bytes.reader(Some(target), 0));
         match target.file.unfinished(&mut reader, bytes.len()) {
-            Some(Unfinished::BareHeader) => Flaw::BareHeader,
+            Some(Unfinished::BareHeader | Unfinished::FirstImage) => Flaw::BareHeader,
             Some(Unfinished::TooFewPages) => Flaw::TooFewPages,
             Some(Unfinished::CutShort) => Flaw::CutShort,
             None => Flaw::Wrong,

@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 import SimpleITK as sitk
-from support.harness import random_volume, run, slicefs
+import tifffile
+from support.harness import random_volume, read_volume, run, slicefs
 from support.layouts import calibrated
 from support.views import assert_same, store
 
@@ -38,6 +39,23 @@ def test_itk_sees_nifti_mirrored_and_in_millimetres(tmp_path, mount):
     )
     assert nrrd == mha == (3, -1.5, 14)
     assert np.allclose(nifti, np.multiply(nrrd, [-1e-3, -1e-3, 1e-3]))
+
+
+def test_pages_in_colour_after_a_grey_one_are_stored_only_if_they_are_grey(tmp_path, mount):
+    voxels = random_volume((3, 6, 7), "uint8")
+    array = store(tmp_path / "a.zarr", np.zeros_like(voxels))
+    mounted = mount(tmp_path / "a.zarr", "--rw")
+    grey = np.repeat(voxels[1:, ..., None], 3, -1)
+    tinted = grey.copy()
+    tinted[-1, -1, -1, -1] ^= 1
+    for appended, status in [(tinted, 1), (grey[:1], 1), (grey[[0, 1, 1]], 1), (grey, 0)]:
+        assert not read_volume(mounted.path).any()
+        with tifffile.TiffWriter(tmp_path / "stack.tif") as tiff:
+            for page in [voxels[0], *appended]:
+                tiff.write(page, metadata=None)
+        run("cp", tmp_path / "stack.tif", mounted / "volume.tif", status=status)
+    mounted.unmount()
+    assert_same(array[...], voxels)
 
 
 def test_a_png_with_few_greys_from_imagemagick_is_stored_or_refused_but_never_renumbered(tmp_path, mount):

@@ -23,11 +23,7 @@ const VOLUME: Layout = Layout {
         let depth = contents.roles.depth.map(|_| contents.depth());
         compute(contents, depth, offset, out, samples)
     },
-    saves: SaveRules::Parsed(Parsed {
-        kind: FileKind::Mrc,
-        pages: Pages::Sections,
-        world_axes: None,
-    }),
+    saves: saves(Pages::Sections),
 };
 
 pub(super) static MRC: Layout = VOLUME;
@@ -37,8 +33,17 @@ pub(super) static MRC_STACK: Layout = Layout {
     extension: "mrcs",
     names: Names::Volume,
     compute: |contents, offset, out, samples| compute(contents, None, offset, out, samples),
+    saves: saves(Pages::Images),
     ..VOLUME
 };
+
+const fn saves(pages: Pages) -> SaveRules {
+    SaveRules::Parsed(Parsed {
+        kind: FileKind::Mrc,
+        pages,
+        world_axes: None,
+    })
+}
 
 const HEADER_BYTES: usize = 1024;
 const IMOD_STAMP: i32 = 1146047817;

@@ -56,6 +56,12 @@ fn measure(contents: &Contents) -> Result<u64> {
     Ok(Plan::of(contents).len)
 }
 
+/// No longer than the plane, where that is possible: with Debian's libtiff, OpenSlide misplaces the
+/// pixels of a tile that is larger than its image.
+fn tile_side(plane_side: u64) -> u64 {
+    (plane_side - plane_side % TILE_SIDE_UNIT).clamp(TILE_SIDE_UNIT, TILE_SIDE)
+}
+
 /// Where one level's parts lie. Pairs are rows and columns.
 struct Level {
     plane: [u64; 2],
@@ -93,7 +99,7 @@ impl<'a> Plan<'a> {
         let mut levels = Vec::new();
         let finest = [contents.rows(), contents.columns()];
         for &plane in std::iter::once(&finest).chain(coarser) {
-            let tile = plane.map(|len| len.next_multiple_of(TILE_SIDE_UNIT).min(TILE_SIDE));
+            let tile = plane.map(tile_side);
             levels.push(Level {
                 plane,
                 tile,

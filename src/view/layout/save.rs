@@ -4,6 +4,7 @@
 //! `recode` brings the samples into that file's order and type. Nothing is guessed: a file whose
 //! samples would have to be flipped, transposed or scaled to mean the same is refused.
 
+mod appended;
 mod compare;
 mod recode;
 
@@ -15,9 +16,6 @@ use crate::error::{Error, Kind, Result, fail};
 use crate::image::{self, Decoder, FileKind};
 use crate::index::{Dtype, element_count};
 use compare::Comparison;
-
-/// Of a classic TIFF, and of a BigTIFF.
-const TIFF_HEADER_BYTES: [u64; 2] = [8, 16];
 
 /// What a layout takes as a save.
 #[derive(Clone, Copy)]
@@ -45,6 +43,8 @@ pub(super) enum Pages {
     ShapedWithChannelsAnywhere,
     /// It counts sections, which are taken in the file's order.
     Sections,
+    /// The same, and programs add them one at a time.
+    Images,
     /// It counts pages, and may describe them as frames, slices and channels.
     Hyperstack,
 }
@@ -54,7 +54,9 @@ pub(super) enum Pages {
 pub(crate) enum Unfinished {
     /// A correct header alone, which some programs close and reopen before they add voxels.
     BareHeader,
-    /// A TIFF or MRC with the right planes, to which some programs add one at each open.
+    /// The first image of an `.mrcs`, which RELION writes alone before it opens the file again.
+    FirstImage,
+    /// A TIFF or `.mrcs` with the right planes, to which some programs add one at each open.
     TooFewPages,
     /// It cannot be read to its end so far.
     CutShort,
@@ -131,9 +133,14 @@ impl Parsed {
         saved: &mut R,
         len: u64,
     ) -> Option<Unfinished> {
-        // Bio-Formats closes a new TIFF before it has a page.
-        if self.kind == FileKind::Tiff && TIFF_HEADER_BYTES.contains(&len) {
-            return Some(Unfinished::BareHeader);
+        if self.kind == FileKind::Tiff {
+            // Bio-Formats closes its file before each page, with the place for that page marked.
+            if image::awaits_page(&mut *saved) {
+                return Some(Unfinished::TooFewPages);
+            }
+            if let Some(pages) = appended::page_count(contents, saved) {
+                return (pages < contents.plane_count()).then_some(Unfinished::TooFewPages);
+            }
         }
         let decoder = match Decoder::open_unfinished(self.kind, &mut *saved) {
             Ok(decoder) => decoder,
@@ -144,7 +151,10 @@ impl Parsed {
         comparison.check_one_plane().ok()?;
         if element_count(&decoder.header().shape) < element_count(&contents.image.shape) {
             return match self.pages {
-                Pages::Hyperstack | Pages::Sections => Some(Unfinished::TooFewPages),
+                Pages::Images if decoder.plane_count() == 1 => Some(Unfinished::FirstImage),
+                Pages::Images | Pages::Hyperstack => Some(Unfinished::TooFewPages),
+                // Some programs count an MRC's sections only when they have written them.
+                Pages::Sections => Some(Unfinished::CutShort),
                 Pages::Shaped | Pages::ShapedWithChannelsAnywhere => None,
             };
         }
@@ -167,10 +177,18 @@ impl Parsed {
     fn parse<R: Read + Seek>(
         self,
         contents: &Contents,
-        saved: R,
+        saved: &mut R,
         decoded: &mut dyn Write,
     ) -> Result<Option<u64>> {
-        let mut decoder = Decoder::open(self.kind, saved)?;
+        let mut decoder = match Decoder::open(self.kind, &mut *saved) {
+            Ok(decoder) => decoder,
+            Err(error) if self.kind == FileKind::Tiff && error.kind() == Kind::Unsupported => {
+                let pages = appended::page_count(contents, saved).ok_or(error)?;
+                appended::decode(contents, pages, saved, decoded)?;
+                return Ok(None);
+            }
+            Err(error) => return Err(error),
+        };
         let recoding = Comparison::new(self, contents, decoder.header()).check()?;
         if recoding.changes_nothing()
             && let Some(offset) = decoder.plain_offset()

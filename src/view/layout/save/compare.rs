@@ -136,7 +136,7 @@ impl<'a> Comparison<'a> {
         let has_all_pages = element_count(&pages) == element_count(wanted_pages);
         let pages_fit = match self.rules.pages {
             Pages::Shaped | Pages::ShapedWithChannelsAnywhere => false,
-            Pages::Sections => has_all_pages,
+            Pages::Sections | Pages::Images => has_all_pages,
             Pages::Hyperstack => {
                 let (t, z, c) = (
                     contents.frame_count(),
