@@ -131,7 +131,8 @@ def test_opens_volumes_and_folders_with_their_calibration(tmp_path, mount, image
     assert reports["large"]["pixels"] == last[-2:].ravel().tolist()
     for number, (name, color, ends) in enumerate(CHANNELS):
         report = reports[f"channel {number}"]
-        assert report["name"] == name.replace('"', "'")
+        # ImageJ keeps only the low byte of a letter beyond Latin-1.
+        assert report["name"] == name.replace('"', "'").replace("核", chr(ord("核") & 255))
         assert (bytes(report["color"]), tuple(report["range"])) == (bytes.fromhex(color), ends)
     for label in ["signed", "alone"]:
         assert (reports[label]["name"], tuple(reports[label]["range"])) == (

@@ -24,7 +24,7 @@ const PLAIN: Layout = Layout {
     compute,
     saves: SaveRules::Parsed(Parsed {
         kind: FileKind::Nifti,
-        pages: Pages::Shaped,
+        pages: Pages::ShapedWithOneTime,
         world_axes: Some(world_axes),
     }),
 };

@@ -41,6 +41,8 @@ pub(super) enum Pages {
     Shaped,
     /// The same, but the channels may also be the fastest axis, where ITK puts them.
     ShapedWithChannelsAnywhere,
+    /// It has a shape in which one axis of time stands for all the image's further axes.
+    ShapedWithOneTime,
     /// It counts sections, which are taken in the file's order.
     Sections,
     /// The same, and programs add them one at a time.
@@ -155,7 +157,9 @@ impl Parsed {
                 Pages::Images | Pages::Hyperstack => Some(Unfinished::TooFewPages),
                 // Some programs count an MRC's sections only when they have written them.
                 Pages::Sections => Some(Unfinished::CutShort),
-                Pages::Shaped | Pages::ShapedWithChannelsAnywhere => None,
+                Pages::Shaped | Pages::ShapedWithChannelsAnywhere | Pages::ShapedWithOneTime => {
+                    None
+                }
             };
         }
         comparison.check().ok()?;

@@ -71,8 +71,10 @@ fn made(extension: &str, image: Image, piece: usize) -> Result<(Container, Vec<u
     let container = Container::new(Layout::with_extension(extension).unwrap(), image.clone())?;
     let samples = Counting::of(&container, &image.shape);
     let mut bytes = vec![0xAA; container.len() as usize];
-    for (offset, out) in (0..).step_by(piece).zip(bytes.chunks_mut(piece)) {
-        container.read(offset, out, &samples).unwrap();
+    for (number, out) in bytes.chunks_mut(piece).enumerate() {
+        container
+            .read((number * piece) as u64, out, &samples)
+            .unwrap();
     }
     Ok((container, bytes))
 }

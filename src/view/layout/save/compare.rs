@@ -134,15 +134,13 @@ impl<'a> Comparison<'a> {
         let plane_rank = 2 + usize::from(contents.image.rgb);
         let (wanted_pages, wanted_plane) = wanted.split_at(wanted.len().saturating_sub(plane_rank));
         let has_all_pages = element_count(&pages) == element_count(wanted_pages);
+        let (t, z) = (contents.frame_count(), contents.depth());
+        let c = contents.channel_count();
         let pages_fit = match self.rules.pages {
             Pages::Shaped | Pages::ShapedWithChannelsAnywhere => false,
+            Pages::ShapedWithOneTime => squeezed(&pages) == squeezed(&[c, t, z]),
             Pages::Sections | Pages::Images => has_all_pages,
             Pages::Hyperstack => {
-                let (t, z, c) = (
-                    contents.frame_count(),
-                    contents.depth(),
-                    contents.channel_count(),
-                );
                 (has_all_pages && pages.len() == 1) || squeezed(&pages) == squeezed(&[t, z, c])
             }
         };
