@@ -9,7 +9,7 @@ use super::import::Memory;
 use super::output::{complain, conclude, print, print_lines};
 use crate::error::{Error, Result, fail, printable};
 use crate::format::edits::EditsFolder;
-use crate::format::{Array, Source};
+use crate::format::{Array, Node, Source};
 use crate::fuse::control::{self, Request};
 use crate::fuse::{handover, table};
 use crate::index::{Axis, Lattice, Region};
@@ -138,30 +138,40 @@ fn discard(folder: &EditsFolder, dir: &str, path: &str) -> Result<()> {
         return Ok(());
     }
     let tree = super::cat::open_tree(dir)?;
-    let count = match voxels_at(&tree, &path)? {
-        Some((array, voxels)) => discard_part(&array, &voxels)?,
-        None => 0,
-    };
+    let mut count = 0;
+    for (array, voxels) in voxels_at(&tree, &Source::open(dir)?, &path)? {
+        count += discard_part(&array, &voxels)?;
+    }
     let plural = if count == 1 { "" } else { "s" };
     print(format_args!("Discarded {count} edited voxel{plural}."))?;
     Ok(())
 }
 
-/// The dataset that a view or a file belongs to, and its voxels there. `None` for a group.
-fn voxels_at(tree: &Tree, path: &str) -> Result<Option<(Arc<dyn Array>, Lattice)>> {
+/// The voxels that a file, a view or a group shows, with the datasets that they belong to.
+fn voxels_at(tree: &Tree, source: &Source, path: &str) -> Result<Vec<(Arc<dyn Array>, Lattice)>> {
     tree.walk(path)?;
     let (parent, name) = path.rsplit_once('/').unwrap_or(("", path));
     if let Folder::View(folder) = tree.folder_at(parent)?
         && let Some(Entry::File(file)) = folder.view.lookup(name, &folder.voxels())?
     {
-        return Ok(Some((folder.dataset.array.clone(), file.core())));
+        return Ok(vec![(folder.dataset.array.clone(), file.core())]);
     }
     match tree.folder_at(path)? {
         Folder::View(folder) => {
             let voxels = folder.view.stored_voxels();
-            Ok(Some((folder.dataset.array.clone(), voxels)))
+            Ok(vec![(folder.dataset.array.clone(), voxels)])
         }
-        Folder::Group(_) => Ok(None),
+        // Its edits are kept under another path if it is a link.
+        Folder::Group(_) => {
+            let mut found = Vec::new();
+            for name in source.children(path)? {
+                let child = join(path, &name);
+                if !matches!(source.node(&child)?, Some(Node::Broken(_))) {
+                    found.extend(voxels_at(tree, source, &child)?);
+                }
+            }
+            Ok(found)
+        }
         Folder::Broken(error) => Err(error),
     }
 }

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import google_crc32c
 import h5py
 import numpy as np
 import pytest
@@ -146,7 +147,8 @@ def test_discard_takes_a_view_a_file_a_dataset_or_everything(tmp_path, mount):
     assert "a/z_99" in slicefs("edits", "discard", edits, "a/z_99", status=1).stderr
     assert "'e'" in slicefs("edits", "discard", edits, "e", status=1).stderr
 
-    slicefs("edits", "discard", edits, "group")
+    (root / "link").symlink_to("group")
+    assert f"{2 * first.size} edited voxels" in slicefs("edits", "discard", edits, "link").stdout
     assert [dataset["path"] for dataset in listing(edits)["datasets"]] == ["a", "d"]
     [box] = listing(edits)["datasets"][1]["boxes"]
     assert box["view"] in slicefs("edits", "list", edits).stdout
@@ -170,6 +172,7 @@ def test_the_folder_is_a_source_wherever_it_is_moved(tmp_path, mount, dest):
     assert [it["path"] for it in json.loads(slicefs("info", moved, "--json").stdout)["datasets"]] == ["0", "latest"]
     slicefs("import", moved / "0", dest)
     assert_same(read(dest / "0"), model)
+    slicefs("import", moved / "0", tmp_path / "a.zarr", "--overwrite", status=1)
 
     mounted = mount(moved, "--rw")
     paint(mounted / "0", model, np.s_[2, :3])
@@ -222,22 +225,28 @@ def test_the_folder_and_the_source_may_be_buckets(tmp_path, mount, minio, proxy)
 
 def test_a_small_edit_of_a_huge_shard_is_small(tmp_path, mount):
     source, edits = tmp_path / "a.zarr", tmp_path / "mine"
-    slicefs("create", source, "--shape", "1024,2048,2048", "--dtype", "uint8", "--chunks", 64, "--shards", 1024)
-    model = volume("u1", (64, 128, 128))
-    stores.open_tensorstore(source / "0")[:64, :128, :128].write(model).result()
+    slicefs("create", source, "--shape", "1024,1024,1024", "--chunks", 64, "--shards", 1024, "--codec", "none")
     slicefs("downsample", source)
-    levels = len(list(source.glob("[0-9]")))
-    mounted = mount(source, "--edits", edits, "--downsample")
-    crop = mounted / "0/y_..512+x_..512/z0007.raw"
-    plane = np.fromfile(crop, "u1").reshape(512, 512)
-    plane[48:80, 48:80] += 1
-    crop.write_bytes(plane.tobytes())
-    mounted.sync()
-    # Four chunks of the finest level, and one of each other.
-    assert mounted.status()["chunks_encoded"] == 4 + levels - 1
+    # A sparse file of 4,096 chunks of zeros, and their index.
+    index = np.array([[number << 18, 1 << 18] for number in range(4096)], "<u8").tobytes()
+    (source / "0/c/0/0").mkdir(parents=True)
+    with open(source / "0/c/0/0/0", "wb") as shard:
+        shard.seek(1 << 30)
+        shard.write(index + google_crc32c.value(index).to_bytes(4, "little"))
+
+    mounted = mount(source, "--edits", edits)
+    plane = np.fromfile(mounted / "0/z0007.raw", "u1").reshape(1024, 1024)
+    plane[48:80, 48:80] = 200
+    (mounted / "0/z0007.raw").write_bytes(plane.tobytes())
     mounted.unmount()
-    assert levels > 3 and size_of(edits) < 1 << 20
-    assert listing(edits)["datasets"][0]["changed_voxels"] == 32 * 32
+    assert changed_voxels(edits) == 32 * 32
+
+    mounted = mount(source, "--edits", edits, "--downsample")
+    assert info_of(mounted / "4")["shape"] == [64, 64, 64]
+    mounted.sync()
+    assert mounted.status()["chunks_encoded"] == 4, "one for each coarser level"
+    mounted.unmount()
+    assert len(listing(edits)["datasets"]) == 5 and size_of(edits) < 128 << 10
 
 
 def test_refreshed_levels_live_in_the_folder_and_follow_a_discard(tmp_path, mount):
@@ -269,6 +278,10 @@ def test_refreshed_levels_live_in_the_folder_and_follow_a_discard(tmp_path, moun
     assert is_stale(edits)
     slicefs("downsample", edits, "--method", "max")
     assert_shows(edits, "2", coarsest(model))
+    away = source.rename(tmp_path / "away")
+    slicefs("edits", "discard", edits, "0")
+    away.rename(source)
+    assert is_stale(edits)
     slicefs("edits", "discard", edits)
     assert not is_stale(edits) and snapshot(source) == before
 

@@ -31,19 +31,30 @@ pub(crate) fn discard_edits(folder: &EditsFolder, path: &str) -> Result<usize> {
         let directory = folder.key_of(&edited);
         storage.delete_tree(&join(&directory, OUT_RECORDS))?;
         let array = source.as_ref().and_then(|it| open_array(it, &edited));
-        let Ok(Some(stored)) = StoredEdits::open(storage, &directory) else {
-            announced(array.as_ref(), None, || {
-                StoredEdits::remove(storage, &directory)
-            })?;
-            count += 1;
-            continue;
+        // `None` for edits that are damaged, and so may lie anywhere.
+        let stored = StoredEdits::open(storage, &directory).ok().flatten();
+        let (mut objects, mut boxes) = (Vec::new(), None);
+        if let Some(stored) = &stored {
+            objects = stored.objects()?;
+            boxes = Some(
+                objects
+                    .iter()
+                    .map(|it| stored.region(it))
+                    .collect::<Vec<_>>(),
+            );
+        }
+        let delete = || match &stored {
+            Some(stored) => for_each_shard(&objects, |object| stored.delete(object)),
+            None => StoredEdits::remove(storage, &directory),
         };
-        let objects = stored.objects()?;
-        if !objects.is_empty() {
-            let boxes = objects.iter().map(|object| stored.region(object)).collect();
-            announced(array.as_ref(), Some(boxes), || {
-                for_each_shard(&objects, |object| stored.delete(object))
-            })?;
+        if stored.is_none() || !objects.is_empty() {
+            match &array {
+                Some(array) => announced(array, boxes, delete)?,
+                None => {
+                    marks::note_change_at(storage, &directory, boxes.as_deref())?;
+                    delete()?;
+                }
+            }
             count += 1;
         }
         levels.extend(array);
@@ -95,7 +106,7 @@ fn discard_in_shard(
         Ok(())
     })?;
     if let Some(version) = version.filter(|_| count > 0) {
-        announced(Some(array), Some(boxes.into_vec()), || {
+        announced(array, Some(boxes.into_vec()), || {
             if keeps_some {
                 stored.replace(object, &version, changed)
             } else {
@@ -125,13 +136,10 @@ fn for_each_shard(
 
 /// Makes `change` to `boxes` of a dataset, or anywhere in it, with its coarser levels marked.
 fn announced(
-    array: Option<&Arc<dyn Array>>,
+    array: &Arc<dyn Array>,
     boxes: Option<Vec<Region>>,
     change: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let Some(array) = array else {
-        return change();
-    };
     let announcement = Announcement::new(array, boxes)?;
     change().and(announcement.finish())
 }

@@ -120,6 +120,16 @@ pub(crate) fn mark_coarser_levels(array: &dyn Array) -> Result<()> {
     Ok(())
 }
 
+/// For a change to a dataset that cannot be opened, so that its coarser levels are not known. If it
+/// has any, they count as stale. Without `boxes`, any voxel may change.
+pub(crate) fn note_change_at(
+    storage: &Arc<dyn Storage>,
+    directory: &str,
+    boxes: Option<&[Region]>,
+) -> Result<()> {
+    OpenNote::unposted(storage, &join(directory, NOTES), boxes).close()
+}
+
 /// Whether a mount or the library has written to this coarser level since it was last built.
 pub(crate) fn was_edited(level: &dyn Array) -> Result<bool> {
     exists(level, EDITED)
