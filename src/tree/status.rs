@@ -53,7 +53,7 @@ impl Status {
         Self {
             pid: std::process::id(),
             source: mounted.source.address(),
-            writable: mounted.is_writable,
+            writable: mounted.is_writable && mounted.source.read_only_reason().is_none(),
             cache_bytes: reads.cache_bytes,
             cache_limit: engine.settings.cache_bytes,
             cache_hits: reads.cache_hits,

@@ -106,6 +106,18 @@ def test_every_type_is_stored_as_standard_zarr(tmp_path, mount):
         assert not values.any()
 
 
+def test_a_single_value_is_edited(tmp_path, mount):
+    source, edits = tmp_path / "a.zarr", tmp_path / "mine"
+    zarr.create_array(source, shape=(), dtype="u2")[()] = 7
+    mounted = mount(source, "--edits", edits)
+    assert read_volume(mounted.path) == 7
+    (mounted / "volume.raw").write_bytes(bytes(2))
+    mounted.unmount()
+    assert changed_voxels(edits) == 1
+    slicefs("edits", "apply", edits)
+    assert zarr.open_array(source)[()] == 0
+
+
 def test_only_edited_voxels_hide_the_source_and_only_they_are_applied(tmp_path, mount):
     model, edits = volume() | 1, tmp_path / "mine"
     source = make_zarr3(tmp_path / "a.zarr", model)

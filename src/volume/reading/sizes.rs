@@ -164,7 +164,8 @@ impl Sizes {
         Form {
             layout: Layout::default(),
             row_axis,
-            join: self.fetched_together[row_axis],
+            // A scalar has no axes.
+            join: self.fetched_together.get(row_axis).copied().unwrap_or(1),
             depth: None,
             needs_same_rows: false,
         }
