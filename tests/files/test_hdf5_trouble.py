@@ -159,6 +159,15 @@ def test_a_crop_of_a_terabyte_fetches_little_more_than_its_chunks(tmp_path, moun
         assert server.bytes_sent() <= 8 * len(chunk) + (2 << 20)
 
 
+def test_tiny_chunks_share_their_requests(tmp_path):
+    values = random_volume((10, 10, 10), "u2")
+    with h5py.File(tmp_path / "tiny.h5", "w") as file:
+        file.create_dataset("data", data=values, chunks=(1, 1, 2), compression="gzip")
+    with serve_files(tmp_path) as server:
+        assert slicefs("cat", f"{server.url}/tiny.h5/data", "volume.raw", text=False).stdout == values.tobytes()
+    assert len(server.sent) < 10
+
+
 def write_links(path, target):
     """The dataset of the file `target`, by each kind of link."""
     write_virtual(path, [target])

@@ -27,6 +27,9 @@ use crate::index::{Grid, Position, Region};
 /// A dataset that is not stored in chunks is read in runs of at most this length.
 const RUN_BYTES: u64 = 1 << 20;
 
+/// A chunk of this size or less is not worth a request to a server.
+const TINY_CHUNK_BYTES: u64 = 512;
+
 /// The size, the chunks and the voxels of a dataset.
 #[derive(Clone, Debug)]
 pub(super) struct Form {
@@ -303,9 +306,23 @@ impl Dataset for Chunked {
                 place => found.push(place),
             }
         }
-        read_ranges(&self.index.container.file, found, |bytes, skipped| {
-            self.form.coding.with_mask(bytes, skipped)
-        })
+        let (file, coding) = (&self.index.container.file, &self.form.coding);
+        if !file.storage().is_remote() || self.index.chunk_bytes > TINY_CHUNK_BYTES {
+            return read_ranges(file, found, |bytes, mask| coding.with_mask(bytes, mask));
+        }
+        // They are read as the file's structure is, in cached blocks that hold many.
+        let mut fetched = Vec::new();
+        for place in found {
+            fetched.push(match place {
+                Ok(Some((range, mask))) => match file.read(range) {
+                    Err(error) if !super::is_lasting(&error) => return Err(error),
+                    read => read.map(|bytes| Some(coding.with_mask(bytes, mask))),
+                },
+                Ok(None) => Ok(None),
+                Err(error) => Err(error),
+            });
+        }
+        Ok(fetched)
     }
 
     fn add_files(&self, _region: &Region, files: &mut Vec<Arc<SourceFile>>) -> Result<()> {
