@@ -103,37 +103,38 @@ pub(super) fn explain_refusal(
         .map(drop)
         .map_err(|cause| cause.kind());
     let cause = cause.to_string().trim().replace('\n', "; ");
-    let explanation = match device {
-        Err(ErrorKind::NotFound) => {
-            format!("/dev/fuse does not exist; run `modprobe fuse` as root, or {CONTAINER}")
-        }
-        Err(ErrorKind::PermissionDenied) if !is_root => "this user may not open /dev/fuse; \
-             have an administrator run `chmod 666 /dev/fuse`"
-            .into(),
-        Err(_) => format!("/dev/fuse cannot be opened; {CONTAINER}"),
-        Ok(()) if cause.contains("mount helper") && !is_root => "fusermount3 is not installed; \
-             install the fuse3 package (`sudo apt install fuse3`)"
-            .into(),
-        Ok(()) if options.allow_other && cause.contains("user_allow_other") => {
-            "--allow-other is not permitted; \
-             have an administrator add the line user_allow_other to /etc/fuse.conf"
-                .into()
-        }
-        Ok(()) if is_root => format!(
-            "{cause}; \
-         if this is a container, start it with --cap-add SYS_ADMIN"
+    let load_module = format!("run `modprobe fuse` as root, or {CONTAINER}");
+    let (obstacle, remedy) = match device {
+        Err(ErrorKind::NotFound) => ("/dev/fuse does not exist", &*load_module),
+        Err(ErrorKind::PermissionDenied) if !is_root => (
+            "this user may not open /dev/fuse",
+            "have an administrator run `chmod 666 /dev/fuse`",
         ),
-        Ok(()) if cause.contains("Operation not permitted") => {
-            format!(
-                "{cause}; \
-             fusermount3 has to be setuid root, and a container needs --cap-add SYS_ADMIN"
-            )
-        }
-        Ok(()) => format!("{cause}; the mount point has to be a folder that you may write to"),
+        Err(_) => ("/dev/fuse cannot be opened", CONTAINER),
+        Ok(()) if cause.contains("mount helper") && !is_root => (
+            "fusermount3 is not installed",
+            "install the fuse3 package (`sudo apt install fuse3`)",
+        ),
+        Ok(()) if options.allow_other && cause.contains("user_allow_other") => (
+            "--allow-other is not permitted",
+            "have an administrator add the line user_allow_other to /etc/fuse.conf",
+        ),
+        Ok(()) if is_root => (
+            &*cause,
+            "if this is a container, start it with --cap-add SYS_ADMIN",
+        ),
+        Ok(()) if cause.contains("Operation not permitted") => (
+            &*cause,
+            "fusermount3 has to be setuid root, and a container needs --cap-add SYS_ADMIN",
+        ),
+        Ok(()) => (
+            &*cause,
+            "the mount point has to be a folder that you may write to",
+        ),
     };
     error!(
         Denied,
-        "cannot mount on {}: {explanation}",
+        "cannot mount on {}: {obstacle}; {remedy}",
         mountpoint.display()
     )
 }

@@ -15,6 +15,8 @@ use crate::volume::WriteBack;
 const LONGEST_PADDING: u64 = 15;
 /// A wrong header is looked for in this much of a save.
 const LONGEST_HEADER: u64 = 128 << 10;
+/// A file that another program has laid out differs from the view's within this much.
+const LAYOUT_BYTES: u64 = 128;
 
 /// Where a valid draft's voxels are, in the order and type of the view's file.
 pub(super) enum Found<'a> {
@@ -42,7 +44,8 @@ pub(super) fn parse<'a>(
         Err(error) => return (classify(error, bytes, target), None),
     };
     let span = start.map(|start| start..start + file.voxel_bytes());
-    if bytes.is_over_view() && !has_unmoved_voxels(bytes, target, span.as_ref()) {
+    let has_read_holes = reader.has_read_holes;
+    if bytes.is_over_view() && !has_unmoved_voxels(bytes, target, span.as_ref(), has_read_holes) {
         let problem = error!(
             Invalid,
             "its header was changed so that the pixels move, but they were not all written again"
@@ -56,7 +59,7 @@ pub(super) fn parse<'a>(
             let mut gaps = bytes.written().gaps(span);
             gaps.any(|gap| !draft.entries.has_stored(span.start, &gap))
         }
-        None => reader.has_read_holes,
+        None => has_read_holes,
     };
     let contents = if has_holes {
         let is_blank = match &span {
@@ -79,12 +82,30 @@ fn has_no_voxels(bytes: &DraftBytes, span: &Range<u64>) -> bool {
 }
 
 /// Whether a save over the old bytes takes none of them for other voxels than they were.
-fn has_unmoved_voxels(bytes: &DraftBytes, target: &Target, span: Option<&Range<u64>>) -> bool {
-    let old = target.file.plain_range().unwrap_or_default();
+fn has_unmoved_voxels(
+    bytes: &DraftBytes,
+    target: &Target,
+    span: Option<&Range<u64>>,
+    has_read_holes: bool,
+) -> bool {
+    let Some(old) = target.file.plain_range() else {
+        let uses_old_bytes = span.map_or(has_read_holes, |span| !bytes.is_all_written(span));
+        return !uses_old_bytes || has_the_old_layout(bytes, target);
+    };
     match span {
         Some(span) => span.start == old.start || bytes.is_all_written(span),
         None => bytes.is_all_written(&(old.start..bytes.len().clamp(old.start, old.end))),
     }
+}
+
+/// For a compressed or tiled file. `rsync --inplace` writes only the blocks that differ.
+fn has_the_old_layout(bytes: &DraftBytes, target: &Target) -> bool {
+    let len = bytes.len().min(LAYOUT_BYTES) as usize;
+    let (mut new, mut old) = (vec![0; len], vec![0; len]);
+    bytes.len() == target.file.len()
+        && bytes.read(Some(target), 0, &mut new).is_ok()
+        && target.read(0, &mut old).is_ok()
+        && new == old
 }
 
 fn classify(error: Error, bytes: &DraftBytes, target: &Target) -> Contents {

@@ -109,6 +109,7 @@ impl Target {
         Ok(())
     }
 
+    /// Any write to a compressed or tiled file counts, since only parsing finds its voxels.
     pub(super) fn changes_header(&self, offset: u64, bytes: &[u8]) -> Result<bool> {
         let Some(voxels) = self.file.plain_range() else {
             return Ok(true);

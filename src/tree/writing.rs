@@ -223,8 +223,6 @@ impl Writing<'_> {
         }
         let draft = match state.draft.take() {
             Some(draft) => draft,
-            // The bytes of a compressed or tiled file are not voxels that a write could change.
-            None if target.file.plain_range().is_none() => self.new_save(None)?,
             None => {
                 let bytes = self.saves.empty_bytes()?;
                 let bytes = bytes.over_view(target.file.len(), offset);
