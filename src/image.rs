@@ -88,7 +88,14 @@ enum Entry {
 
 impl ImageFile {
     pub(crate) fn parse(kind: FileKind, source: &dyn ByteSource, options: Options) -> Result<Self> {
-        if let Err(error) = kind.check_start(&source.start(16)?) {
+        let start = source.start(16)?;
+        if start.is_empty() {
+            fail!(
+                Corrupt,
+                "it is a file of 0 bytes, so it is cut short; save or copy it again"
+            );
+        }
+        if let Err(error) = kind.check_start(&start) {
             // A save has no name of its own to correct.
             return match identify::identify_misnamed(&source.start(4096)?) {
                 Some(truth) if !source.name().is_empty() => {

@@ -48,8 +48,7 @@ pub(in crate::format) fn explain_folder(storage: &dyn Storage, key: &str) -> Str
             "nor is there an image file. Its first file is {name}: {}",
             explain_file(storage, &join(key, name))
         ),
-        None => {
-            "check the path, or convert the images in a folder below it with `slicefs import`".into()
-        }
+        None => "check the path, or convert the images in a folder below it with `slicefs import`"
+            .into(),
     }
 }
