@@ -36,7 +36,7 @@ use crate::format::{Array, Node, Source};
 use crate::index::{Region, Selection};
 use crate::volume::{Engine, Held, Patch, Settings, Tuning};
 use bench::{Bench, DATASET, Format, PLANE, VOXELS, XS, YS, ZS, voxels_at};
-use daemon::{CALLER, Daemon, IN_PLACE, SAVE, journals, recover, split};
+use daemon::{CALLER, Daemon, IN_PLACE, SAVE, journals, recover};
 use dice::{Dice, History, seeds};
 use edits::{Edits, discard, original_voxels};
 use place::Place;

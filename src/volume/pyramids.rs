@@ -35,7 +35,8 @@ pub(super) struct Pyramids {
 struct Written {
     /// Any of its levels.
     level: Arc<dyn Array>,
-    due: Instant,
+    /// `None` while a write is being published.
+    due: Option<Instant>,
 }
 
 /// What tells one pyramid from another. `None` for a dataset that is not one of several levels.
@@ -55,13 +56,23 @@ impl Pyramids {
         self.refresh_levels.get().is_some()
     }
 
+    /// Comes before a write is published. Refreshing in the middle of it would have to be repeated,
+    /// so only a sync does that.
+    pub(super) fn note_writing(&self, level: &Arc<dyn Array>) {
+        self.note(level, None);
+    }
+
     /// Also for a level that has just been opened, since others may have left its pyramid stale.
     pub(super) fn note_written(&self, level: &Arc<dyn Array>) {
+        self.note(level, Some(Instant::now() + IDLE));
+    }
+
+    fn note(&self, level: &Arc<dyn Array>, due: Option<Instant>) {
         if self.is_following()
             && level.read_only_reason().is_none()
             && let Some(address) = finest_address(&**level)
         {
-            let (level, due) = (level.clone(), Instant::now() + IDLE);
+            let level = level.clone();
             self.waiting.lock().insert(address, Written { level, due });
         }
     }
@@ -98,16 +109,18 @@ impl Pyramids {
         let (false, Some(refresh_levels)) = (*is_stopped, self.refresh_levels.get()) else {
             return Ok(());
         };
-        let chosen: Vec<_> = (self.waiting.lock())
-            .extract_if(|_, written| due_by.is_none_or(|now| written.due <= now))
-            .collect();
+        let is_chosen = |_: &String, written: &mut Written| match due_by {
+            Some(now) => written.due.is_some_and(|due| due <= now),
+            None => true,
+        };
+        let chosen: Vec<_> = self.waiting.lock().extract_if(is_chosen).collect();
         let mut outcome = Ok(());
         for (address, Written { level, .. }) in chosen {
             let refreshed = catch_unwind(AssertUnwindSafe(|| refresh_levels(engine, &level)))
                 .unwrap_or_else(|_| Err(error!(Io, "{address}: slicefs has a bug")));
             engine.note_refreshed(&address);
             if !matches!(refreshed, Ok(true)) {
-                let due = Instant::now() + RETRY;
+                let due = Some(Instant::now() + RETRY);
                 let again = Written { level, due };
                 self.waiting.lock().entry(address).or_insert(again);
             }

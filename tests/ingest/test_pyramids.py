@@ -65,6 +65,9 @@ def test_a_mount_refreshes_only_the_chunks_above_an_edit(shards, dest, mount):
     slicefs("downsample", dest, "--method", "nearest")
     mounted = mount(dest, "--rw", "--downsample", "--refresh", 600)
     old = read_volume(mounted / "1")
+    # Opening a level makes the mount look at its pyramid, which must not meet the write halfway.
+    os.listdir(mounted / "0")
+    mounted.sync()
     (mounted / "0/y_16..48+x_112..144/z0000.raw").write_bytes(b"\xff" * 1024)
     mounted.sync()
     # The edit crosses one border between chunks at levels 0 and 1, and none at level 2.

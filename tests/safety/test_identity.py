@@ -49,6 +49,12 @@ def unwritable(chunk):
     obstacle.rmdir()
 
 
+def is_stopped(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return all("State:\tT" in status.read_text() for status in Path(f"/proc/{pid}/task").glob("*/status"))
+    return False
+
+
 # Newer work
 
 
@@ -59,6 +65,7 @@ def test_an_adopted_write_is_held_if_newer_work_comes_before_it_is_published(sca
         adopter = mount(scan.path, "--rw")
         assert (adopter / name(1)).read_bytes() == old.tobytes()
         os.kill(adopter.pid, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(adopter.pid), seconds=90)
     later = mount(scan.path, "--rw")
     scan.save(later, 1)
     later.unmount()

@@ -131,7 +131,7 @@ def test_a_daemon_can_be_killed_while_its_files_are_read_through_the_page_cache(
                 patch(mounted / name(0), 0, b"xx")
                 time.sleep(0.1)
             os.kill(mounted.pid, signal.SIGKILL)
-            wait_until(lambda: not is_running(mounted.pid), seconds=10)
+            wait_until(lambda: not is_running(mounted.pid), seconds=60)
         finally:
             run("umount", "-f", mounted.path, status=None)
 

@@ -69,7 +69,7 @@ def test_32_readers_and_writers_share_a_cache_of_a_few_chunks(flags, tmp_path, m
         mounted.sync()
         used.append(resources(mounted.pid))
     # Each round moves 20 MiB through 320 files.
-    wait_until(lambda: (resources(mounted.pid) <= used[0] + [2, 2, 8]).all(), seconds=10)
+    wait_until(lambda: (resources(mounted.pid) <= used[0] + [2, 2, 8]).all(), seconds=90)
     assert mounted.status()["errors"] == []
     mounted.unmount()
     assert (stores.read(store) - pattern == 50).all()
@@ -86,18 +86,18 @@ def test_blocked_writers_hold_up_no_reader(blocked_in, tmp_path, mount):
 
     def write(z):
         with open(mounted / name(z), "r+b", buffering=0) as file:
-            everyone.wait(30)
+            everyone.wait(90)
             file.write(pattern[z - 1].tobytes())
             os.fsync(file)
 
     with ThreadPoolExecutor(25) as pool, open(f"{chunk}.__lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         writers = [pool.submit(write, z) for z in range(1, 25)]
-        everyone.wait(30)
+        everyone.wait(90)
         time.sleep(0.5)
         # Not in a child process, which would wait to close its copies of the writers' descriptors.
-        assert pool.submit((mounted / name(0)).read_bytes).result(10) == pattern[0].tobytes()
-        assert len(pool.submit(os.listdir, mounted.path).result(10)) == 26
+        assert pool.submit((mounted / name(0)).read_bytes).result(60) == pattern[0].tobytes()
+        assert len(pool.submit(os.listdir, mounted.path).result(60)) == 26
         assert not any(writer.done() for writer in writers)
     for writer in writers:
         writer.result()

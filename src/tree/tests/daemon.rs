@@ -52,7 +52,7 @@ pub(super) fn journals(scratch: &Path) -> Vec<PathBuf> {
 }
 
 /// Into the folder and the name.
-pub(super) fn split(path: &str) -> (&str, &str) {
+fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 

@@ -11,10 +11,14 @@ use parking_lot::{Condvar, Mutex};
 
 use super::commit::Provenance;
 use super::pending::Scope;
+use crate::budget::release_free_memory;
 use crate::error::{IoContext, Result};
 use crate::volume::dataset::Dataset;
 
 const TICK: Duration = Duration::from_millis(250);
+/// When freed memory is returned after a spell of writing: soon, and again when the threads that
+/// have encoded have ended, and their codecs with them.
+const TRIMMING_TICKS: [u32; 3] = [4, 24, 60];
 const MOST_WORKERS: usize = 32;
 
 /// The datasets that have pending commits.
@@ -60,12 +64,22 @@ impl Active {
     pub(super) fn start_publishing(self: &Arc<Self>) -> Result<()> {
         let this = Arc::downgrade(self);
         let watch = move || {
+            let mut idle_ticks = u32::MAX;
             while let Some(this) = Weak::upgrade(&this) {
                 this.start_workers();
                 let mut state = this.state.lock();
                 this.woken
                     .wait_while_for(&mut state, |state| !state.has_news, TICK);
-                state.has_news = false;
+                let is_busy = std::mem::take(&mut state.has_news) || !state.datasets.is_empty();
+                drop(state);
+                idle_ticks = if is_busy {
+                    0
+                } else {
+                    idle_ticks.saturating_add(1)
+                };
+                if TRIMMING_TICKS.contains(&idle_ticks) {
+                    release_free_memory();
+                }
             }
         };
         let thread = std::thread::Builder::new().name("schedule".into());

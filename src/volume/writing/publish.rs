@@ -121,23 +121,21 @@ impl<'a> Batch<'a> {
     fn announce_and_rewrite(&mut self) -> Result<()> {
         let dataset = self.dataset;
         let latest: Arc<dyn Array> = dataset.latest_array()?;
-        // Before, for a sync that ends as soon as the voxels are stored. And after, because only
-        // then can a refresh finish with them.
-        let note_written = || {
-            if dataset.is_own() {
-                dataset.engine.pyramids.note_written(&latest);
-            }
-        };
+        let pyramids = dataset.is_own().then_some(&dataset.engine.pyramids);
+        if let Some(pyramids) = pyramids {
+            pyramids.note_writing(&latest);
+        }
         let boxes = written_boxes(&dataset.metadata.current(), &self.changes);
         self.announcement = Some(Announcement::of_edit(&latest, boxes)?);
-        note_written();
         let rewritten = rewrite(dataset, &self.changes, self);
         let announced = self
             .announcement
             .take()
             .map_or(Ok(()), Announcement::finish);
         dataset.metadata.renew_evidence(&*latest);
-        note_written();
+        if let Some(pyramids) = pyramids {
+            pyramids.note_written(&latest);
+        }
         rewritten.and(announced)
     }
 
