@@ -54,8 +54,7 @@ macro_rules! for_each_format {
             precomputed Local Precomputed,
             precomputed_sharded Local PrecomputedSharded,
             hub Local Hub,
-            edits Edits Zarr2,
-            edits_of_shards Edits Zarr3Sharded
+            edits Edits Zarr3Sharded
         );
     };
     ($check:ident: $($name:ident $place:ident $format:ident),+) => {

@@ -56,6 +56,8 @@ struct LogFile {
     datasets: HashMap<u64, Option<Identity>>,
     /// Entries that the disk refused. They go before any later one, so the log never has a gap.
     backlog: String,
+    /// A commit has been withdrawn since the log was last synced.
+    has_withdrawal: bool,
 }
 
 impl Journal {
@@ -66,6 +68,7 @@ impl Journal {
             reserved: len,
             datasets: HashMap::new(),
             backlog: String::new(),
+            has_withdrawal: false,
         };
         Arc::new(Self {
             lease,
@@ -212,6 +215,21 @@ impl Journal {
             sync_directory(directory)?;
         }
         Ok(())
+    }
+
+    pub(super) fn note_withdrawal(&self) {
+        self.log.lock().has_withdrawal = true;
+    }
+
+    /// A withdrawn commit leaves no trace in the store. If a power loss kept its entry and lost the
+    /// one that withdraws it, recovery would put it over voxels that were synced since.
+    pub(super) fn sync_withdrawals(&self) -> io::Result<()> {
+        if !std::mem::take(&mut self.log.lock().has_withdrawal) {
+            return Ok(());
+        }
+        let path = self.directory().join("log");
+        let synced = File::open(&path).and_then(|file| sync_file(&file, &path));
+        synced.inspect_err(|_| self.note_withdrawal())
     }
 
     fn delete(&self) -> io::Result<()> {

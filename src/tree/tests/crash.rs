@@ -222,6 +222,8 @@ impl Script {
     }
 
     fn discard_and_apply(&self, bench: &Bench, edits: &Edits) {
+        // The failed sync has made the journal durable, so no older one can come back.
+        self.0.lock().journals.clear();
         let discarded = voxels_at(&[1], &YS[..2], &XS[..4]);
         self.sets(&discarded, UNDER_EDITS, |_| {
             discard(&bench.array(), &Region::from_ranges([1..2, 0..2, 0..4]));

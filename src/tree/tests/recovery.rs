@@ -349,6 +349,22 @@ fn a_panic_while_publishing_is_reported_and_publishing_goes_on() {
     assert_eq!(bench.stored(), planes([1, 1, 0, 0, 0]));
 }
 
+#[test]
+fn a_sync_makes_the_withdrawal_of_a_save_durable() {
+    let bench = Bench::new(Format::Zarr2);
+    let daemon = bench.mount();
+    let is_log_synced = |step, path: &Path| step == Step::SyncFile && path.ends_with("log");
+    let attempts = Faults::on(bench.root(), Some(Box::new(is_log_synced)));
+    let cut = daemon.open("z0000.raw", SAVE).unwrap();
+    daemon.write(cut, 0, &bytes_of(&[1; PLANE]));
+    daemon.tree.flush(cut, CALLER).unwrap();
+    daemon.truncate("z0000.raw", Some(cut), 10);
+    daemon.close(cut).unwrap_err();
+    assert_eq!(attempts.lock().count, 0);
+    daemon.tree.sync().unwrap();
+    assert_eq!(attempts.lock().count, 1);
+}
+
 #[track_caller]
 fn wait_until(condition: impl Fn() -> bool) {
     let began = std::time::Instant::now();

@@ -234,6 +234,7 @@ impl WriteBack {
         if let Some(commit) = commit.upgrade()
             && pending.withdraw(&metadata.current(), &commit)
         {
+            commit.journal().note_withdrawal();
             metadata.note_change();
         }
     }
@@ -256,6 +257,12 @@ impl WriteBack {
         };
         if outcome.is_err() {
             self.make_journals_durable();
+        }
+        let journal = self.journal.lock().clone();
+        if let Some(journal) = journal
+            && let Err(cause) = journal.sync_withdrawals()
+        {
+            log::debug!("{}: {cause}", journal.directory().display());
         }
         if only.is_some() {
             return outcome;
