@@ -74,6 +74,16 @@ impl Compression {
     }
 
     fn expand_up_to(&self, encoded: &[u8], at_most: usize) -> io::Result<Vec<u8>> {
+        // A gzip stream ends with its length. Deflate expands 1032 times at the very most.
+        if let (Self::Gzip { .. }, Some(stated)) = (self, encoded.last_chunk())
+            && let len = u32::from_le_bytes(*stated) as usize
+            && len <= at_most.min(encoded.len().saturating_mul(1032))
+        {
+            let mut out = vec![0; len];
+            if inflate(Wrapper::Gzip, encoded, &mut out) == Some(len) {
+                return Ok(out);
+            }
+        }
         let Some(stream) = self.stream(encoded)? else {
             // Zeroed pages cost nothing until they are written.
             let mut out = vec![0; at_most];
