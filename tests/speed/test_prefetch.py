@@ -52,6 +52,16 @@ def test_a_box_costs_the_chunks_under_the_bytes_that_are_asked_for(volume, mount
     assert root.status()["chunks_decoded"] <= 2 * touched
 
 
+def test_a_search_for_a_header_is_not_taken_for_the_start_of_a_sweep(tmp_path, mount):
+    model = np.broadcast_to(random_volume((512, 512), "uint8"), (64, 512, 512))
+    root = mount(make_zarr3(tmp_path / "a.zarr", model, (32, 32, 32), compressor=None), "--refresh", "600")
+    with open(root / "volume.raw", "rb", buffering=0) as file:
+        os.pread(file.fileno(), 8, model.nbytes - 8)
+        for z in range(32, 60):
+            assert os.pread(file.fileno(), 64 * 512, z * 512 * 512) == model[z, :64].tobytes()
+    assert root.status()["chunks_decoded"] == 1 + 2 * 16
+
+
 def test_voxels_in_adjacent_planes_cost_one_chunk(volume, mount):
     store, model = volume
     root = mount(store, "--refresh", "600")

@@ -14,7 +14,7 @@ use super::{LentRows, Readers, Request};
 use crate::budget::{Account, Use};
 use crate::error::{Kind, Result, fail};
 use crate::format::Array;
-use crate::index::{Grid, Lattice, Placement, Region};
+use crate::index::{Grid, Lattice, Placement, Position, Region};
 use crate::storage::Version;
 use crate::volume::buffers::Buffer;
 use crate::volume::cache::{
@@ -94,6 +94,9 @@ impl Reader {
         lent: Option<&mut LentRows>,
     ) -> Result<()> {
         let wanted = request.target.lattice();
+        if wanted.0.is_empty() {
+            return self.read_scalar(out);
+        }
         let plan = self.plan(request);
         let mut out = Output {
             placement: request.target,
@@ -125,6 +128,17 @@ impl Reader {
                 let pieces = self.find(request, &form, Purpose::Retry, &failed, plan.lanes);
                 self.deliver_all(request, &plan, pieces, &mut out)?;
             }
+        }
+        Ok(())
+    }
+
+    /// A dataset without axes has one voxel, and no rows for the cache to find it by.
+    fn read_scalar(&self, out: &mut [u8]) -> Result<()> {
+        let (array, chunk) = (self.chunks.array(), Position::new());
+        let mut stored = self.chunks.fetch(&array.object_of(&chunk), &[chunk])?;
+        match stored.chunks.pop().transpose()?.flatten() {
+            Some(encoded) => self.chunks.decode_into(&[], &encoded, out)?,
+            None => out.copy_from_slice(&array.description().fill),
         }
         Ok(())
     }

@@ -117,7 +117,10 @@ pub(super) fn prefetch(
     let mut beyond = 0;
     if track.direction != 0 && track.asked >= footprint.voxels && !keeping.overflows {
         let useful = count.max(4 * sizes.busy_lanes() * form.join);
-        beyond = (earned / depth).min(useful).min(keeping.spare / bytes_each);
+        // A box is likelier than a sweep to end where the layer does.
+        let is_box = !step.is_slice && 2 * footprint.voxels <= step.plane.count();
+        let earned = earned / depth / if is_box { 2 } else { 1 };
+        beyond = earned.min(useful).min(keeping.spare / bytes_each);
     }
 
     let cursor = &mut track.cursor;

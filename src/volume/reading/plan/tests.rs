@@ -183,7 +183,7 @@ fn prefetch_follows_what_is_read() {
         (
             "a box after a search for a header",
             |reads| {
-                for (z, y) in [(0, 0), (0, 1000), (1, 0), (2, 0)] {
+                for (z, y) in [(0, 0), (0, 1000), (1, 0), (2, 0), (63, 1023)] {
                     reads.rows([z..z + 1, y..y + 1, 0..4]);
                 }
                 reads.rows([4..64, 512..640, 512..640]);
@@ -205,7 +205,7 @@ fn prefetch_follows_what_is_read() {
         (
             "a column",
             |reads| reads.rows([0..256, 9..10, 9..10]),
-            3..4,
+            2..3,
             0..1,
         ),
         ("a sweep", |reads| reads.slices(0, 0..256), 750..900, 0..1),

@@ -16,6 +16,8 @@ use crate::volume::reading::sizes::Sizes;
 
 /// An axis this short holds colour samples, and is neither rows nor columns.
 pub(super) const SAMPLES: u64 = 4;
+/// More than a program reads when it looks for a header.
+const GLANCE_VOXELS: u64 = 1 << 16;
 
 /// One read, in terms of the planes of its file.
 pub(super) struct Step<'a> {
@@ -223,7 +225,9 @@ impl Track {
         if (self.dataset, self.axis) != (dataset, step.axis) || self.extent != step.extent {
             return None;
         }
-        if self.is_in_layer(step) {
+        // A glance into a volume's file says nothing of a later read that is far from it.
+        let is_glance = !step.is_slice && self.asked < GLANCE_VOXELS;
+        if self.is_in_layer(step) && !is_glance {
             return Some(0);
         }
         let (first, last) = (step.positions.start, step.positions.end - 1);
@@ -233,7 +237,7 @@ impl Track {
         (distance <= 2 + planes_read.min(16)).then_some(distance)
     }
 
-    pub(super) fn is_in_layer(&self, step: &Step) -> bool {
+    fn is_in_layer(&self, step: &Step) -> bool {
         step.positions.start < self.layer.end && self.layer.start < step.positions.end
     }
 
