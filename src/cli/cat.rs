@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::output;
 use crate::error::Result;
 use crate::format::Source;
-use crate::tree::{Access, Caller, Tree};
+use crate::tree::{Access, Caller, Folder, Tree};
 use crate::volume::{Engine, Settings};
 
 /// Write any file of the tree to standard output, with no mount
@@ -20,7 +20,7 @@ pub(super) struct Args {
 
 /// The tree that a read-only mount of `source` would show.
 pub(super) fn open_tree(source: &str) -> Result<Tree> {
-    super::logging::silence();
+    super::logging::omit_errors();
     Tree::new(
         Source::open(source)?,
         Engine::new(Settings::default()),
@@ -31,10 +31,17 @@ pub(super) fn open_tree(source: &str) -> Result<Tree> {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let tree = open_tree(&args.source)?;
-    let handle = tree.open(tree.walk(&args.path)?, Access::default(), Caller::default())?.handle;
+    let file = tree.walk(&args.path)?;
+    let opened = tree.open(file, Access::default(), Caller::default())?;
+    let (parent, _) = args.path.rsplit_once('/').unwrap_or_default();
+    if let Folder::View(folder) = tree.folder_at(parent)?
+        && let Some(warning) = &folder.dataset.array.description().warning
+    {
+        output::complain(format_args!("warning: {warning}"));
+    }
     let (mut buffer, mut offset) = (vec![0; 1 << 20], 0);
     loop {
-        let len = tree.read(handle, offset, &mut buffer)?;
+        let len = tree.read(opened.handle, offset, &mut buffer)?;
         if len == 0 || !output::write(&buffer[..len])? {
             return Ok(ExitCode::SUCCESS);
         }

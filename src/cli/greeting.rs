@@ -29,6 +29,7 @@ struct Dataset {
     axes: Vec<String>,
     dtype: String,
     error: Option<String>,
+    warning: Option<String>,
 }
 
 pub(super) fn greeting(source: &str, mountpoint: &Path) -> Vec<String> {
@@ -45,6 +46,9 @@ pub(super) fn greeting(source: &str, mountpoint: &Path) -> Vec<String> {
             ),
         };
         lines.push(format!("  {}  {about}", dataset.folder.display()));
+        if let Some(warning) = &dataset.warning {
+            lines.push(format!("    warning: {warning}"));
+        }
     }
     if !is_complete {
         lines.push("  There may be more. `slicefs info` lists every dataset.".into());

@@ -25,10 +25,9 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let (tree, source) = (
-        super::cat::open_tree(&args.source)?,
-        Source::open(&args.source)?,
-    );
+    super::logging::silence();
+    let tree = super::cat::open_tree(&args.source)?;
+    let source = Source::open(&args.source)?;
     let paths = crate::library::dataset_paths(&source)?;
     let fields = |path: &str| {
         let mut fields = Map::from_iter([("path".to_owned(), json!(path))]);

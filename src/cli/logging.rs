@@ -23,6 +23,7 @@ struct Targets {
     /// Opened for each line, so that it may be rotated or deleted at any time.
     file: Option<PathBuf>,
     to_stderr: bool,
+    omits_errors: bool,
 }
 
 struct Logger(Mutex<Targets>);
@@ -30,6 +31,7 @@ struct Logger(Mutex<Targets>);
 static LOGGER: Logger = Logger(Mutex::new(Targets {
     file: None,
     to_stderr: true,
+    omits_errors: false,
 }));
 
 /// Logs warnings to standard error, or whatever `SLICEFS_LOG` asks for.
@@ -41,7 +43,12 @@ pub(super) fn start() {
     let _ = log::set_logger(&LOGGER);
 }
 
-/// For commands that print their errors themselves.
+/// For commands that end with their first error, and print it themselves.
+pub(super) fn omit_errors() {
+    LOGGER.0.lock().omits_errors = true;
+}
+
+/// For commands whose own output has every error and warning.
 pub(super) fn silence() {
     if log::max_level() == LevelFilter::Warn {
         log::set_max_level(LevelFilter::Off);
@@ -141,6 +148,9 @@ impl log::Log for Logger {
             return;
         }
         let (message, targets) = (record.args().to_string(), self.0.lock());
+        if targets.omits_errors && record.level() == Level::Error {
+            return;
+        }
         if targets.to_stderr {
             super::output::complain(&message);
         }

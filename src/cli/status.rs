@@ -145,13 +145,12 @@ fn explain(mounted: &Mounted, status: &Status) -> Vec<String> {
             "chunks:   {} decoded, {} encoded",
             status.chunks_decoded, status.chunks_encoded
         ),
-        format!(
-            "files:    {} open, {} served",
-            status.open_files,
-            HumanBytes(status.bytes_served)
-        ),
         format!("pending:  {pending}"),
     ];
+    if status.open_files > 0 || status.bytes_served > 0 {
+        let (open, served) = (status.open_files, HumanBytes(status.bytes_served));
+        lines.push(format!("files:    {open} open, {served} served"));
+    }
     let mut rejected = Vec::new();
     for (number, message) in status.rejected.iter().enumerate() {
         // A daemon of an earlier release gives only the message.

@@ -1,5 +1,6 @@
 """On a terminal, `mount` says what it found and what to open."""
 
+import json
 import os
 import pty
 import subprocess
@@ -57,3 +58,13 @@ def test_a_script_is_told_nothing(tmp_path):
     said = slicefs("mount", tmp_path / "scan.zarr", tmp_path / "mnt")
     slicefs("unmount", tmp_path / "mnt")
     assert (said.stdout, said.stderr) == ("", "")
+
+
+def test_mount_and_cat_pass_a_warning_on(greet, tmp_path):
+    pages = random_volume((4, 8, 16), "uint16")
+    description = "ImageJ=1.53t\nimages=3\nframes=3\n"
+    tifffile.imwrite(tmp_path / "odd.tif", pages, description=description, metadata=None, photometric="minisblack")
+    warning = json.loads(slicefs("cat", tmp_path / "odd.tif", "0/.info.json").stdout)["warning"]
+    assert f"    warning: {warning}" in greet("odd.tif")
+    copied = slicefs("cat", tmp_path / "odd.tif", "0/volume.raw", text=False)
+    assert (copied.stdout, copied.stderr.decode()) == (pages.tobytes(), f"slicefs: warning: {warning}\n")
