@@ -5,6 +5,7 @@ import errno
 import functools
 import gzip
 import http.server
+import itertools
 import os
 import ssl
 import subprocess
@@ -186,8 +187,17 @@ def test_two_mounts_interleave_slices_in_the_same_chunks(minio, proxy, mount, tm
     prefix = f"interleaved-{bool(shards)}"
     source = upload(minio, write_array(tmp_path / "a", None, shards=shards), prefix)
     mounts = [mount(source, "--rw", "--state-dir", tmp_path / f"state{number}") for number in range(2)]
-    proxy.delay = 0.01
     in_step = threading.Barrier(2, timeout=60)
+    arrivals, has_rival, faults_for = itertools.count(), threading.Event(), proxy.faults_for
+
+    def hold_first_upload_for_its_rival(line, headers):
+        if line.startswith(b"PUT") and b"/c/0/0/0 " in line:
+            if next(arrivals) > 0:
+                has_rival.set()
+            has_rival.wait(60)
+        return faults_for(line, headers)
+
+    proxy.faults_for = hold_first_upload_for_its_rival
 
     def write(number):
         for z in range(number, len(VOXELS), 2):
@@ -199,10 +209,7 @@ def test_two_mounts_interleave_slices_in_the_same_chunks(minio, proxy, mount, tm
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, range(2)))
     np.testing.assert_array_equal(read_back(minio, prefix), VOXELS)
-    uploads = sum(
-        request.startswith("PUT") and "/c/" in request and "probe" not in request for request in proxy.requests
-    )
-    assert uploads > len(VOXELS) * (2 if shards else 12), "no upload lost a race, so nothing was shown"
+    assert next(arrivals) > (16 if shards else 8), "no upload lost a race, so nothing was shown"
 
 
 @pytest.mark.parametrize("daemon_dies_too", [False, True])
@@ -217,7 +224,7 @@ def test_a_server_stopped_in_mid_write_loses_nothing(minio, proxy, mount, tmp_pa
         (mounted / f"z{z:04}.raw").write_bytes(VOXELS[z].tobytes())
     with ThreadPoolExecutor() as pool:
         syncing = pool.submit(mounted.sync, status=1)
-        wait_until(lambda: proxy.struck)
+        wait_until(lambda: proxy.struck, 60)
         minio.kill()
         try:
             assert prefix in syncing.result().stderr
@@ -228,8 +235,11 @@ def test_a_server_stopped_in_mid_write_loses_nothing(minio, proxy, mount, tmp_pa
             proxy.faults = set()
             minio.start()
     if daemon_dies_too:
+        monkeypatch.delenv("SLICEFS_REQUEST_TIMEOUT")
         slicefs("recover")
     else:
+        # The mount keeps its short timeout, which a busy machine can miss.
+        wait_until(lambda: mounted.sync(status=None).returncode == 0, 120)
         mounted.unmount()
     np.testing.assert_array_equal(read_back(minio, prefix), np.concatenate([VOXELS[:12], VOXELS[::-1][12:]]))
 

@@ -50,14 +50,16 @@ def test_two_mounts_merge_their_slices_past_googles_cache(google, mount, tmp_pat
     assert_array_equal(zarr.open_array(google.download(tmp_path / "copy") / "a")[:], VOXELS)
 
 
-@pytest.mark.parametrize("kind", sorted(stores.FORMATS))
+@pytest.mark.parametrize("kind", ["zarr2", "n5", "precomputed", "precomputed-gz"])
 def test_a_store_opens_where_absent_keys_give_403(s3, tmp_path, kind):
     model = random_volume((8, 16, 16), "uint16")
     path = stores.FORMATS[kind](tmp_path / "a", model).relative_to(tmp_path / "a") / "volume.raw"
     s3.upload(tmp_path / "a", "a")
     s3.is_public, s3.may_list = True, False
+    # A gzipped chunk is first looked for under its bare name, which is absent.
+    flags = ["--absent-on-403"] if kind == "precomputed-gz" else []
     for source in ["s3://bucket/a", f"{s3.url}/bucket/a"]:
-        assert cat(source, path) == model.tobytes()
+        assert cat(source, path, *flags) == model.tobytes()
     s3.refuses = lambda key: True
     for flags in [[], ["--absent-on-403"]]:
         assert "403" in slicefs("info", "s3://bucket/a", *flags, status=1).stderr
