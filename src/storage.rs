@@ -28,9 +28,9 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, IoContext, Kind, Result, error, fail};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::remote::fuzzing::fuzz;
+use crate::error::{Error, IoContext, Kind, Result, error, fail};
 pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
@@ -209,8 +209,8 @@ pub(crate) trait Storage: Send + Sync {
     }
 
     /// Why this process cannot write objects under `directory`, if so. Beyond
-    /// [`Self::read_only_reason`], this tries a local folder's permissions and locks, with a scratch
-    /// file. So it is only for callers that mean to write.
+    /// [`Self::read_only_reason`], this checks a local folder's permissions and locks. It changes
+    /// nothing.
     fn write_refusal(&self, _directory: &str) -> Option<String> {
         self.read_only_reason().map(str::to_owned)
     }

@@ -233,7 +233,7 @@ impl Source {
         self.root.storage.read_only_reason()
     }
 
-    /// Why its folder cannot be written after all, found by trying. See [`Storage::write_refusal`].
+    /// Why its folder cannot be written after all. See [`Storage::write_refusal`].
     pub(crate) fn write_refusal(&self) -> Option<String> {
         match self.read_only_reason() {
             Some(_) => None,

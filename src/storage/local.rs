@@ -305,19 +305,17 @@ impl Storage for LocalStorage {
 
     fn write_refusal(&self, directory: &str) -> Option<String> {
         let path = self.path(directory).ok()?;
-        // Only trying tells what a file server makes of our user.
-        match lock::are_supported_in(nearest_existing(&path)) {
-            Ok(false) if !self.is_single_writer => Some(lock::NO_LOCKS.to_owned()),
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Some(
+        let folder = nearest_existing(&path);
+        // Unlike a look at the mode, this heeds ACLs and what a file server makes of our user.
+        let reason = match rustix::fs::access(folder, rustix::fs::Access::WRITE_OK) {
+            Err(Errno::ACCESS | Errno::PERM) => {
                 "the user who mounted it has no permission to write there; check its owner and mode"
-                    .to_owned(),
-            ),
-            Err(cause) if cause.kind() == ErrorKind::ReadOnlyFilesystem => {
-                Some("its file system is mounted read-only".to_owned())
             }
-            // Other trouble, such as a full disk, may pass before anything is published.
-            _ => None,
-        }
+            Err(Errno::ROFS) => "its file system is mounted read-only",
+            _ if !self.is_single_writer && lock::are_missing_in(folder) => lock::NO_LOCKS,
+            _ => return None,
+        };
+        Some(reason.to_owned())
     }
 }
 

@@ -36,11 +36,11 @@ static const char *through_cache(const char *path) {
 
 /* Gives the error that the attempt is to fail with, or 0. */
 static int before_locking(int descriptor) {
+    if (mode_is("none")) return ENOSYS;
     char link[64], path[PATH_MAX] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
     ssize_t stem = readlink(link, path, sizeof path - 1) - (ssize_t)strlen(suffix);
     if (stem <= 0 || strcmp(path + stem, suffix) != 0) return 0;
-    if (mode_is("none")) return ENOSYS;
 
     struct stat status;
     if (fstat(descriptor, &status) != 0 || status.st_size == 0) return 0;

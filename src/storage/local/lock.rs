@@ -14,6 +14,7 @@
 //! - on a local disk, as soon as no process has it open;
 //! - elsewhere, where that cannot be known, once it is unlocked and has not changed for a minute.
 
+use std::collections::VecDeque;
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -221,16 +222,34 @@ impl Waiter {
     }
 }
 
-/// Whether files in `directory` can be locked. To find out, it makes one there and removes it.
-pub(super) fn are_supported_in(directory: &Path) -> io::Result<bool> {
-    let scratch = tempfile::Builder::new()
-        .prefix(".slicefs-probe-")
-        .suffix(SUFFIX)
-        .tempfile_in(directory)?;
-    match try_lock(scratch.as_file(), libc::F_WRLCK) {
-        Err(cause) if means_no_locks(&cause) => Ok(false),
-        outcome => outcome.map(|_| true),
+/// Whether the file system of `directory` refuses locks. This tries a shared lock on a file that is
+/// there already, because a mount that is only read must change nothing.
+pub(super) fn are_missing_in(directory: &Path) -> bool {
+    const MOST_FOLDERS: usize = 16;
+    const MOST_ENTRIES: usize = 64;
+    let mut unvisited = VecDeque::from([directory.to_owned()]);
+    for _ in 0..MOST_FOLDERS {
+        let Some(folder) = unvisited.pop_front() else {
+            break;
+        };
+        let Ok(entries) = fs::read_dir(folder) else {
+            continue;
+        };
+        for entry in entries.flatten().take(MOST_ENTRIES) {
+            let Ok(kind) = entry.file_type() else {
+                continue;
+            };
+            if kind.is_dir() {
+                unvisited.push_back(entry.path());
+            } else if kind.is_file()
+                && !entry.file_name().to_string_lossy().ends_with(SUFFIX)
+                && let Ok(file) = open(&entry.path(), OpenOptions::new().read(true))
+            {
+                return try_lock(&file, libc::F_RDLCK).is_err_and(|cause| means_no_locks(&cause));
+            }
+        }
     }
+    false
 }
 
 fn open(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
