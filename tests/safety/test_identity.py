@@ -211,14 +211,14 @@ def test_writes_and_open_files_outlast_an_append(format, tmp_path, dest, mount):
     [("zarr3", "0", "0/zarr.json"), ("n5", "s0", "s0/attributes.json"), ("precomputed", "1_1_1", "info")],
 )
 def test_a_save_in_the_middle_of_an_append_loses_neither(format, level, metadata, tmp_path, dest, mount):
-    """The last section shares its objects with the new ones, which are stored while the shape is still the old."""
+    """The old sections share their objects with the new ones, which are stored while the shape is still the old."""
     volume, log = random_volume((7, 8, 8), "uint8"), tmp_path / "log"
-    slicefs("import", write_sections(tmp_path / "first", volume[:1]), dest, *small_objects(format))
+    slicefs("import", write_sections(tmp_path / "first", volume[:2]), dest, *small_objects(format))
     mounted = mount(dest, "--rw", "--log-file", log)
-    more = write_sections(tmp_path / "second", volume[1:])
+    more = write_sections(tmp_path / "second", volume[2:])
     with waiting_at(dest / metadata, "import", more, dest, "--append") as appender:
-        volume[0] = 7
-        (mounted / level / name(0)).write_bytes(volume[0].tobytes())
+        volume[:2] = 7
+        (mounted / level / "volume.raw").write_bytes(volume[:2].tobytes())
         syncing = subprocess.Popen([BINARY, "sync", mounted.path])
         wait_until(lambda: "waiting for `import --append`" in log.read_text(), seconds=90)
     assert (appender.returncode, syncing.wait(120)) == (0, 0)
