@@ -139,9 +139,7 @@ fn name_channels(own: &Value, parent: &Value, description: &mut Description) {
 /// x is the fastest axis.
 pub(super) fn lists_fastest_first(multiscale: &Value) -> bool {
     let axes = ome::stated_axes(multiscale, &multiscale["datasets"][0]).unwrap_or_default();
-    !axes
-        .last()
-        .is_some_and(|last| name_of(last).as_deref() == Some("x"))
+    axes.last().and_then(name_of).as_deref() != Some("x")
 }
 
 /// Says whether the group's OME multiscale calibrates this level.
