@@ -6,7 +6,7 @@ from support.harness import random_volume, run
 from support.savers import COPIERS, scan_fixture, shell  # noqa: F401
 from support.views import store
 
-# A plane is one whole tile of an OME-TIFF, so that no file ends in padding.
+# A plane is one whole tile of an OME-TIFF, so that the last third of every file holds voxels.
 SHAPE = (3, 256, 256)
 WHOLE = ["volume.nrrd", "volume.mha", "volume.nii", "volume.nii.gz", "volume.ome.tif", "volume.mrcs"]
 NAMES = {name: ... for name in WHOLE} | {"z0002.ome.tif": 2, "png/z0002.png": 2}
@@ -42,13 +42,13 @@ def test_rsync_may_rewrite_a_part_of_a_tiled_or_compressed_file(tmp_path, scan, 
     scan.finish()
 
 
-def test_half_a_file_stores_nothing(tmp_path, scan, other):
+def test_a_part_of_a_file_stores_nothing(tmp_path, scan, other):
     scan, (_, source) = scan(shape=SHAPE), other
     for name in NAMES:
         content = (source / name).read_bytes()
-        (half := tmp_path / "half").write_bytes(content[:-5000])
-        run("cp", half, scan / name, status=1)
-        assert scan.kept(name, "") == content[:-5000]
+        (part := tmp_path / "part").write_bytes(content[: len(content) * 2 // 3])
+        run("cp", part, scan / name, status=1)
+        assert scan.kept(name, "") == content[: len(content) * 2 // 3]
         scan.check(name)
     scan.finish_with_failure(*NAMES)
 
@@ -59,6 +59,6 @@ def test_a_copy_that_was_sized_and_cut_off_stores_nothing(scan, other):
         content = (source / name).read_bytes()
         with pytest.raises(OSError, match="Invalid argument"), open(scan / name, "wb", buffering=0) as file:
             file.truncate(len(content))
-            file.write(content[:-5000])
+            file.write(content[: len(content) * 2 // 3])
         scan.check(name)
     scan.finish_with_failure(*NAMES)

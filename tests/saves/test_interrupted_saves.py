@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import tifffile
 from support.harness import is_running, run, wait_until
+from support.machine import private_machine
 from support.safety import fails_with
 from support.savers import BOTH_CACHE_MODES, SHAPE, scan_fixture  # noqa: F401
-from support.views import assert_same
+from support.views import assert_same, store
 
 PLANE_BYTES = SHAPE[1] * SHAPE[2] * 2
 VOLUME_BYTES = SHAPE[0] * PLANE_BYTES
@@ -64,6 +65,18 @@ def test_a_writer_that_ends_by_itself_stores_its_holes_as_zeros(scan, writer, en
     half_write(writer, scan / own_name(0, writer), ending, 3 if "_exit" in ending else 0)
     scan.voxels[0], scan.voxels[1:] = 1, 0
     scan.finish()
+
+
+def test_an_ordinary_user_s_mount_knows_when_another_user_s_writer_is_killed(tmp_path):
+    with private_machine(tmp_path / "srv") as machine:
+        array = store(machine.folder / "a.zarr", np.ones(SHAPE, "uint16"))
+        machine.give_files_to_user()
+        machine.root("echo user_allow_other > /etc/fuse.conf")
+        machine.user("mkdir mnt; /run/slicefs mount a.zarr mnt --rw --allow-other")
+        sparse = f"open F, '>', shift; truncate F, {PLANE_BYTES}; syswrite F, chr(7);"
+        machine.root(f'perl -e "{sparse} kill 9, \\$\\$" mnt/z0000.raw || true; perl -e "{sparse}" mnt/z0001.raw')
+        assert "its writer was killed" in machine.user("/run/slicefs unmount mnt", status=1).stderr
+    assert [int(plane.sum()) for plane in array[:2]] == [PLANE_BYTES // 2, 7]
 
 
 def test_a_save_that_is_unlinked_or_sized_by_path_stores_no_holes(scan):
