@@ -369,5 +369,5 @@ def test_views_that_refuse_writes(tmp_path, mount):
             with pytest.raises(OSError) as refusal:
                 (mounted / name).open(mode)
             assert refusal.value.errno in (errno.EROFS, errno.EACCES)
-    mounted.unmount()
+    assert mounted.unmount(status=1).stderr.count("was not stored") == 3
     assert_same(array[...], model)
