@@ -179,7 +179,8 @@ impl View {
         if bytes.is_none_or(|bytes| bytes > MAX_FILE_BYTES) {
             fail!(
                 Unsupported,
-                "the view is over the limit of {MAX_FILE_BYTES} bytes; use larger voxels or a smaller type"
+                "the view is over the limit of {MAX_FILE_BYTES} bytes; use larger voxels or a \
+                 smaller type"
             );
         }
         Ok(())
@@ -272,7 +273,8 @@ impl View {
             .collect();
         error!(
             NotFound,
-            "'{name}' is no file of this view; its files are named like {first} ({}), the whole like volume.raw",
+            "'{name}' is no file of this view; its files are named like {first} ({}), the whole \
+             like volume.raw",
             extensions.join(", ")
         )
     }

@@ -230,10 +230,18 @@ fn voxel(position: &[u64], size: usize) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 600,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
-    fn selections_of_selections_mean_what_numpy_means(shape in shape(), subscripts in vec(vec(index(), 0..4), 1..8)) {
+    fn selections_of_selections_mean_what_numpy_means(
+        shape in shape(),
+        subscripts in vec(vec(index(), 0..4), 1..8),
+    ) {
         let (mut selection, mut plain) = (Selection::whole(&shape), Plain::whole(&shape));
         for indexes in subscripts {
             match (selection.select(&indexes), plain.select(&indexes)) {
@@ -249,7 +257,9 @@ proptest! {
                     }
                 }
                 // The one departure from NumPy.
-                (Err(error), Some(empty)) => prop_assert!(empty.elements.is_empty() && error.to_string().contains("added axis")),
+                (Err(error), Some(empty)) => prop_assert!(
+                    empty.elements.is_empty() && error.to_string().contains("added axis")
+                ),
                 (selected, None) => prop_assert!(selected.is_err()),
             }
         }
@@ -260,8 +270,14 @@ proptest! {
         let bound = |bound: Option<i64>| bound.map_or(String::new(), |at| at.to_string());
         let spell = |index: &Index| match *index {
             Index::At(at) => at.to_string(),
-            Index::Slice { start, stop, step: 1 } => format!("{}:{}", bound(start), bound(stop)),
-            Index::Slice { start, stop, step } => format!("{}:{}:{step}", bound(start), bound(stop)),
+            Index::Slice {
+                start,
+                stop,
+                step: 1,
+            } => format!("{}:{}", bound(start), bound(stop)),
+            Index::Slice { start, stop, step } => {
+                format!("{}:{}:{step}", bound(start), bound(stop))
+            }
             Index::Ellipsis => "...".into(),
             Index::NewAxis => "None".into(),
         };
@@ -270,11 +286,23 @@ proptest! {
     }
 
     #[test]
-    fn selections_of_the_longest_axis_do_not_overflow(subscripts in vec(index(), 1..5), len in 1u64 << 62..1 << 63) {
+    fn selections_of_the_longest_axis_do_not_overflow(
+        subscripts in vec(index(), 1..5),
+        len in 1u64 << 62..1 << 63,
+    ) {
         let mut selection = Selection::whole(&[len]);
         for index in subscripts {
-            let Some(selected) = selection.select(&[index]).ok().filter(|selected| selected.count() > 0) else { continue };
-            prop_assert!(selected.fits(&[len]) && selection.lattice().0[0].end() >= selected.lattice().0[0].end());
+            let Some(selected) = selection
+                .select(&[index])
+                .ok()
+                .filter(|selected| selected.count() > 0)
+            else {
+                continue;
+            };
+            prop_assert!(
+                selected.fits(&[len])
+                    && selection.lattice().0[0].end() >= selected.lattice().0[0].end()
+            );
             let bytes = Placement::dense(&selected, 1).byte_range();
             prop_assert_eq!(bytes, 0..selected.count());
             selection = selected;
@@ -282,9 +310,14 @@ proptest! {
     }
 
     #[test]
-    fn a_byte_range_is_a_few_boxes_in_order(shape in shape(), selected in selection(), ends in (0..400u64, 0..400u64)) {
+    fn a_byte_range_is_a_few_boxes_in_order(
+        shape in shape(),
+        selected in selection(),
+        ends in (0..400u64, 0..400u64),
+    ) {
         for selection in [Selection::whole(&shape), selected] {
-            let (shape, plain, count) = (selection.shape(), Plain::of(&selection), selection.count());
+            let (shape, plain, count) =
+                (selection.shape(), Plain::of(&selection), selection.count());
             let range = ends.0 % count..ends.0 % count + ends.1;
             let regions = flat_range_to_regions(&shape, range.clone());
             prop_assert!(regions.len() < (2 * shape.len()).max(2));
@@ -300,39 +333,82 @@ proptest! {
     }
 
     #[test]
-    fn boxes_are_sets_of_positions((a, b) in (0..4usize).prop_flat_map(|rank| (region(rank), region(rank)))) {
+    fn boxes_are_sets_of_positions(
+        (a, b) in (0..4usize).prop_flat_map(|rank| (region(rank), region(rank))),
+    ) {
         let (in_a, in_b) = (inside(&a), inside(&b));
-        prop_assert_eq!(&a.positions().map(|position| position.to_vec()).collect::<Vec<_>>(), &in_a);
-        prop_assert!(in_a.iter().zip(0..).all(|(position, number)| a.number_of(position) == number));
-        let (shared, rest): (Vec<_>, Vec<_>) = in_a.into_iter().partition(|position| in_b.contains(position));
-        prop_assert_eq!(a.intersect(&b).map(|both| inside(&both)), Some(shared).filter(|shared| !shared.is_empty()));
+        prop_assert_eq!(
+            &a.positions()
+                .map(|position| position.to_vec())
+                .collect::<Vec<_>>(),
+            &in_a
+        );
+        prop_assert!(
+            in_a.iter()
+                .zip(0..)
+                .all(|(position, number)| a.number_of(position) == number)
+        );
+        let (shared, rest): (Vec<_>, Vec<_>) = in_a
+            .into_iter()
+            .partition(|position| in_b.contains(position));
+        prop_assert_eq!(
+            a.intersect(&b).map(|both| inside(&both)),
+            Some(shared).filter(|shared| !shared.is_empty())
+        );
         let mut left: Vec<_> = a.without(&b).iter().flat_map(inside).collect();
         left.sort();
         prop_assert_eq!(left, rest);
     }
 
     #[test]
-    fn lattices_are_sets_of_positions((a, b, window) in (0..3usize).prop_flat_map(|rank| (lattice(rank), lattice(rank), region(rank)))) {
+    fn lattices_are_sets_of_positions(
+        (a, b, window) in (0..3usize).prop_flat_map(|rank| (lattice(rank), lattice(rank), region(rank))),
+    ) {
         let within = |others: Vec<Vec<u64>>| {
-            Some(members(&a).into_iter().filter(|at| others.contains(at)).collect::<Vec<_>>()).filter(|all| !all.is_empty())
+            Some(
+                members(&a)
+                    .into_iter()
+                    .filter(|at| others.contains(at))
+                    .collect::<Vec<_>>(),
+            )
+            .filter(|all| !all.is_empty())
         };
-        prop_assert_eq!(a.intersect(&b).map(|shared| members(&shared)), within(members(&b)));
-        prop_assert_eq!(a.clip(&window).map(|clipped| members(&clipped)), within(inside(&window)));
+        prop_assert_eq!(
+            a.intersect(&b).map(|shared| members(&shared)),
+            within(members(&b))
+        );
+        prop_assert_eq!(
+            a.clip(&window).map(|clipped| members(&clipped)),
+            within(inside(&window))
+        );
         prop_assert_eq!(a.contains(&b), within(members(&b)) == Some(members(&b)));
     }
 
     #[test]
     fn every_voxel_lies_in_one_cell_of_a_grid((grid, lattice) in grid()) {
-        let cell_of = |at: &Vec<u64>| (0..2).map(|axis| (at[axis] + grid.offset[axis]) / grid.cell[axis]).collect::<Position>();
+        let cell_of = |at: &Vec<u64>| {
+            (0..2)
+                .map(|axis| (at[axis] + grid.offset[axis]) / grid.cell[axis])
+                .collect::<Position>()
+        };
         let mut covered = 0;
         for cell in grid.cells().positions() {
             let voxels = inside(&grid.region(&cell));
-            prop_assert!(!voxels.is_empty() && voxels.iter().all(|at| cell_of(at) == cell && at[0] < grid.shape[0] && at[1] < grid.shape[1]));
+            prop_assert!(
+                !voxels.is_empty()
+                    && voxels.iter().all(|at| cell_of(at) == cell
+                        && at[0] < grid.shape[0]
+                        && at[1] < grid.shape[1])
+            );
             covered += voxels.len() as u64;
         }
         prop_assert_eq!(covered, grid.shape[0] * grid.shape[1]);
-        let touched: std::collections::BTreeSet<_> = members(&lattice).iter().map(cell_of).collect();
-        prop_assert_eq!(grid.cells_touching(&lattice).collect::<Vec<_>>(), Vec::from_iter(touched));
+        let touched: std::collections::BTreeSet<_> =
+            members(&lattice).iter().map(cell_of).collect();
+        prop_assert_eq!(
+            grid.cells_touching(&lattice).collect::<Vec<_>>(),
+            Vec::from_iter(touched)
+        );
     }
 
     #[test]
@@ -341,47 +417,102 @@ proptest! {
         let mut out = vec![0; 2 * lattice.count() as usize];
         for cell in grid.cells_touching(&lattice) {
             let source = |at: Vec<u64>| {
-                let position = |axis: usize| (cell[axis] * grid.cell[axis] + at[axis]).checked_sub(grid.offset[axis]);
-                position(0).zip(position(1)).map_or(vec![0; 2], |(y, x)| voxel(&[y, x], 2))
+                let position = |axis: usize| {
+                    (cell[axis] * grid.cell[axis] + at[axis]).checked_sub(grid.offset[axis])
+                };
+                position(0)
+                    .zip(position(1))
+                    .map_or(vec![0; 2], |(y, x)| voxel(&[y, x], 2))
             };
             let chunk: Vec<u8> = positions(&grid.cell).into_iter().flat_map(source).collect();
-            Placement::chunk(&grid, &cell, 2).copy(&chunk, &Placement::dense(&selection, 2), &mut out);
+            Placement::chunk(&grid, &cell, 2).copy(
+                &chunk,
+                &Placement::dense(&selection, 2),
+                &mut out,
+            );
         }
-        prop_assert_eq!(out, Plain::of(&selection).elements.iter().flat_map(|at| voxel(at, 2)).collect::<Vec<_>>());
+        prop_assert_eq!(
+            out,
+            Plain::of(&selection)
+                .elements
+                .iter()
+                .flat_map(|at| voxel(at, 2))
+                .collect::<Vec<_>>()
+        );
     }
 
     #[test]
-    fn interleaved_transfers_and_their_pieces_move_the_same_bytes((grid, lattice) in grid(), absent in 0..8usize) {
+    fn interleaved_transfers_and_their_pieces_move_the_same_bytes(
+        (grid, lattice) in grid(),
+        absent in 0..8usize,
+    ) {
         let target = Placement::dense(&Selection::of_lattice(&lattice), 2);
-        let cells: Vec<_> = grid.cells_touching(&lattice).enumerate().filter(|(number, _)| *number != absent).collect();
+        let cells: Vec<_> = grid
+            .cells_touching(&lattice)
+            .enumerate()
+            .filter(|(number, _)| *number != absent)
+            .collect();
         let chunk_bytes = 2 * grid.cell.iter().product::<u64>() as usize;
-        let chunks: Vec<u8> = (0..(cells.len() + 1) * chunk_bytes).map(|at| (at % 251) as u8).collect();
-        let placed = |(number, cell): &(usize, Position)| Placement::chunk(&grid, cell, 2).shifted((number * chunk_bytes) as i64);
-        let transfers = || cells.iter().filter_map(|cell| placed(cell).transfer(&target));
-        let [mut expected, mut copied, mut pieced] = [(); 3].map(|()| vec![0xFF; 2 * lattice.count() as usize]);
+        let chunks: Vec<u8> = (0..(cells.len() + 1) * chunk_bytes)
+            .map(|at| (at % 251) as u8)
+            .collect();
+        let placed = |(number, cell): &(usize, Position)| {
+            Placement::chunk(&grid, cell, 2).shifted((number * chunk_bytes) as i64)
+        };
+        let transfers = || {
+            cells
+                .iter()
+                .filter_map(|cell| placed(cell).transfer(&target))
+        };
+        let [mut expected, mut copied, mut pieced] =
+            [(); 3].map(|()| vec![0xFF; 2 * lattice.count() as usize]);
         transfers().for_each(|transfer| transfer.copy(&chunks, &mut expected));
         for transfer in Transfer::interleave(transfers()) {
             transfer.copy(&chunks, &mut copied);
             let len = transfer.piece_len();
-            transfer.pieces().into_iter().for_each(|(from, to)| pieced[to..][..len].copy_from_slice(&chunks[from..][..len]));
+            transfer
+                .pieces()
+                .into_iter()
+                .for_each(|(from, to)| pieced[to..][..len].copy_from_slice(&chunks[from..][..len]));
         }
         prop_assert_eq!((&copied, &pieced), (&expected, &expected));
     }
 
     #[test]
     fn a_copy_moves_the_shared_voxels_and_no_others(
-        from in selection(), other in selection(), corner in region(3), size in proptest::sample::select(vec![1, 2, 4, 8, 16]),
+        from in selection(),
+        other in selection(),
+        corner in region(3),
+        size in proptest::sample::select(vec![1, 2, 4, 8, 16]),
     ) {
         let source = Plain::of(&from).elements;
         let bytes: Vec<u8> = source.iter().flat_map(|at| voxel(at, size)).collect();
         let placement = Placement::dense(&from, size);
         prop_assert_eq!(placement.byte_range(), 0..bytes.len() as u64);
-        for to in [other, Selection::of_region(&corner), from.clone(), Selection::of_lattice(&from.lattice())] {
-            let value = |at: &Vec<u64>| if source.contains(at) { voxel(at, size) } else { vec![0xEE; size] };
+        for to in [
+            other,
+            Selection::of_region(&corner),
+            from.clone(),
+            Selection::of_lattice(&from.lattice()),
+        ] {
+            let value = |at: &Vec<u64>| {
+                if source.contains(at) {
+                    voxel(at, size)
+                } else {
+                    vec![0xEE; size]
+                }
+            };
             let expected: Vec<u8> = Plain::of(&to).elements.iter().flat_map(value).collect();
-            for parts in [vec![placement.clone()], placement.halves().map_or(vec![placement.clone()], Vec::from)] {
+            for parts in [
+                vec![placement.clone()],
+                placement
+                    .halves()
+                    .map_or(vec![placement.clone()], Vec::from),
+            ] {
                 let mut out = vec![0xEE; expected.len()];
-                parts.iter().for_each(|part| part.copy(&bytes, &Placement::dense(&to, size), &mut out));
+                parts
+                    .iter()
+                    .for_each(|part| part.copy(&bytes, &Placement::dense(&to, size), &mut out));
                 prop_assert_eq!(&out, &expected);
             }
         }

@@ -153,7 +153,8 @@ impl Dimension {
                 let (Some(scale), Some(own)) = (scale, scale.and_then(Scale::length_unit)) else {
                     fail!(
                         Invalid,
-                        "axis {} has no voxel size with a unit; declare one first, as in spacing_8nm",
+                        "axis {} has no voxel size with a unit; declare one first, as in \
+                         spacing_8nm",
                         self.name()
                     );
                 };

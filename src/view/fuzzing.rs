@@ -136,9 +136,12 @@ fn use_file(file: &VoxelFile) {
 
 #[test]
 fn mutated_paths_stay_within_the_dataset() {
-    let terms = "tif npy mrc ome ome png stats ids ids_5 volume.ome.tif volume.nii.gz [..2,1..end] menu xz yz rgb be pad out linear z_1..6by2 y_..by-3 x_-9.. c_1 t_0 x_9nm..40nm y_2vx..9vx \
-        [...,None,::-2] [1,:,-1] [None] axes_tzyxc axes_zyx spacing_8nm spacing_8nm spacing_1umx2umx3um as_uint8 \
-        as_float32 range_1..90 voxel_3nm voxel_19nm tiles_4 tiles_1x5x20nm halo_2 halo_0x3x9 volume.tif t0001_c0002_z0003.raw";
+    let terms = "tif npy mrc ome ome png stats ids ids_5 volume.ome.tif volume.nii.gz \
+        [..2,1..end] menu xz yz rgb be pad out linear z_1..6by2 y_..by-3 x_-9.. c_1 t_0 \
+        x_9nm..40nm y_2vx..9vx [...,None,::-2] [1,:,-1] [None] axes_tzyxc axes_zyx \
+        spacing_8nm spacing_8nm spacing_1umx2umx3um as_uint8 as_float32 range_1..90 \
+        voxel_3nm voxel_19nm tiles_4 tiles_1x5x20nm halo_2 halo_0x3x9 volume.tif \
+        t0001_c0002_z0003.raw";
     let terms: Vec<_> = terms.split(' ').collect();
     let splices = [
         "0",

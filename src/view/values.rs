@@ -313,7 +313,8 @@ impl Values {
                 let to = conversion.to;
                 error!(
                     Unsupported,
-                    "this layout stores {to}, which cannot hold the value {value}; use npy, or as_{to}"
+                    "this layout stores {to}, which cannot hold the value {value}; use npy, or \
+                     as_{to}"
                 )
             }),
             Step::Resample(stretches) => {
@@ -397,7 +398,8 @@ impl Values {
             if let Err(value) = conversion.reversed().run_exactly(&values, &mut back) {
                 fail!(
                     Invalid,
-                    "the new value {value} is not exact as {from}; edit through a type that holds it"
+                    "the new value {value} is not exact as {from}; edit through a type that \
+                     holds it"
                 );
             }
             // Such a value was probably copied from a voxel whose true value is another.
@@ -408,7 +410,9 @@ impl Values {
                 {
                     fail!(
                         Invalid,
-                        "the new value {} could stand for several {from} values, since this file shows some inexactly as {to}; edit labels under ids, or through a type that holds them",
+                        "the new value {} could stand for several {from} values, since this file \
+                         shows some inexactly as {to}; edit labels under ids, or through a type \
+                         that holds them",
                         to_text(to, value)
                     );
                 }

@@ -68,7 +68,8 @@ impl IdTables {
         if is_full(&tables) {
             fail!(
                 Unsupported,
-                "this read-only mount has numbered as many ids as it can remember; mount it again, or with --edits"
+                "this read-only mount has numbered as many ids as it can remember; mount it \
+                 again, or with --edits"
             );
         }
         let table = Arc::new(Table {
@@ -144,7 +145,8 @@ impl Table {
     fn damaged(&self, key: &str) -> Error {
         error!(
             Corrupt,
-            "{}: this table of ids is damaged; restore it, or delete it and open the view's files afresh",
+            "{}: this table of ids is damaged; restore it, or delete it and open the view's \
+             files afresh",
             self.storage.address(key)
         )
     }
@@ -163,7 +165,8 @@ impl Table {
         if !state.pairs.iter().all(is_kept) {
             fail!(
                 Stale,
-                "{}: this table of ids was deleted or changed while in use; mount again, and open the view's files afresh",
+                "{}: this table of ids was deleted or changed while in use; mount again, and \
+                 open the view's files afresh",
                 self.storage.address(&self.key)
             );
         }
@@ -276,7 +279,8 @@ impl IdTable for Table {
                     }
                     (Some(number), _) => fail!(
                         Invalid,
-                        "the number {number} is not in ids.csv; to make new objects, save under a term such as ids_9000000, which says where their ids start"
+                        "the number {number} is not in ids.csv; to make new objects, save under \
+                         a term such as ids_9000000, which says where their ids start"
                     ),
                 }
             })?;

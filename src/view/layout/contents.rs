@@ -189,7 +189,8 @@ impl Contents {
         if let Some(length) = lengths.iter().find(|&&length| length > at_most) {
             fail!(
                 Unsupported,
-                "{format} holds {at_most} voxels along an axis, not {length}; crop the view, or use .nrrd"
+                "{format} holds {at_most} voxels along an axis, not {length}; crop the view, or \
+                 use .nrrd"
             );
         }
         Ok(())

@@ -102,7 +102,8 @@ fn measure(contents: &Contents) -> Result<u64> {
     if contents.plane_count() > 1 {
         fail!(
             Unsupported,
-            "PNG holds one plane; use tiles that are one voxel deep and have one channel, or use .tif"
+            "PNG holds one plane; use tiles that are one voxel deep and have one channel, or use \
+             .tif"
         );
     }
     if contents.voxel_bytes >= MAX_CHUNK_BYTES {

@@ -95,7 +95,8 @@ impl SaveRules {
             Self::Raw if len == contents.voxel_bytes => Ok(Some(0)),
             Self::Raw => fail!(
                 Invalid,
-                "the file has {len} bytes, and {} of shape {:?} takes {}; save exactly those, with no header",
+                "the file has {len} bytes, and {} of shape {:?} takes {}; save exactly those, \
+                 with no header",
                 contents.dtype,
                 contents.file_shape(),
                 contents.voxel_bytes

@@ -60,13 +60,15 @@ impl<'a> Comparison<'a> {
         if header.indexed {
             fail!(
                 Invalid,
-                "the file holds indexes into a palette of colours, not the values; save it as greyscale"
+                "the file holds indexes into a palette of colours, not the values; save it as \
+                 greyscale"
             );
         }
         if let Some(rescale) = header.rescale {
             fail!(
                 Invalid,
-                "the file's samples are scaled, with slope {} and intercept {}; save the values themselves, as {wanted}",
+                "the file's samples are scaled, with slope {} and intercept {}; save the values \
+                 themselves, as {wanted}",
                 rescale.slope,
                 rescale.intercept
             );
@@ -78,7 +80,8 @@ impl<'a> Comparison<'a> {
             (Dtype::U8, Dtype::U16, Dtype::U8) => Ok(SampleChange::Widen),
             (Dtype::I8, Dtype::U16, Dtype::U8) => fail!(
                 Invalid,
-                "the file is in MRC mode 0, whose sign programs disagree on; save it as uint16 (mode 6), or as .tif"
+                "the file is in MRC mode 0, whose sign programs disagree on; save it as uint16 \
+                 (mode 6), or as .tif"
             ),
             (Dtype::Bool, _, Dtype::Bool) => Ok(SampleChange::None),
             (Dtype::Bool, ..) => fail!(
@@ -88,7 +91,8 @@ impl<'a> Comparison<'a> {
             (found, wanted, _) if found == wanted => Ok(SampleChange::None),
             (found, wanted, _) => fail!(
                 Invalid,
-                "the file holds {found}, not {wanted}; save it as {wanted}, or through an as_{found} view"
+                "the file holds {found}, not {wanted}; save it as {wanted}, or through an \
+                 as_{found} view"
             ),
         }
     }
@@ -174,7 +178,8 @@ impl<'a> Comparison<'a> {
         if self.rules.world_axes.is_some() && self.has_channels_on_another_axis() {
             fail!(
                 Invalid,
-                "the file has its channels on another axis; keep the order of the file that was read"
+                "the file has its channels on another axis; keep the order of the file that was \
+                 read"
             );
         }
         Ok(())
