@@ -12,7 +12,7 @@ from PIL import Image
 from support.harness import random_volume, run, slicefs
 from support.layouts import CHANNELS, pyramid
 from support.programs import BIOFORMATS_JAR, drive
-from support.stores import info_of
+from support.stores import info_of, peak_memory
 from support.views import assert_same, listed
 
 NANOMETRES = {"z": 40.0, "y": 8.0, "x": 4.0}
@@ -188,6 +188,7 @@ def test_any_tile_of_100_teravoxels_costs_its_own_chunks(tmp_path, mount):
     for array in arrays:
         array[-2:, -512:, -512:] = random_volume((2, 512, 512), "uint8", array.shape[0])
     mounted = mount(tmp_path / "a.zarr")
+    idle = peak_memory(mounted)
     with open(mounted / "0/volume.ome.tif", "rb", buffering=0) as file:
 
         def numbers(form, offset):
@@ -209,3 +210,5 @@ def test_any_tile_of_100_teravoxels_costs_its_own_chunks(tmp_path, mount):
             tile = np.frombuffer(os.pread(file.fileno(), 256 * 256, offset), "uint8").reshape(256, 256)
             assert_same(tile[:edge, :edge], array[-1, -edge:, -edge:])
     assert mounted.status()["chunks_decoded"] == 3
+    # The tables of tiles alone would take 12 GB.
+    assert peak_memory(mounted) - idle < 64 << 20

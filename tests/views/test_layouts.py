@@ -83,7 +83,7 @@ def probe(path):
         file.read(4096)
 
 
-@pytest.mark.parametrize("chunks", [(1, 512, 512), (32, 64, 64)])
+@pytest.mark.parametrize("chunks", [(1, 256, 512), (32, 64, 64)])
 def test_browsing_decodes_a_few_chunks_for_each_file(tmp_path, mount, chunks):
     calibrated(tmp_path / "a.zarr", np.ones((64, 1024, 1024), "uint8"), chunks=chunks)
     # The other files end in voxels, and raw files start with them too.
