@@ -357,7 +357,7 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let handle = HandleId(handle.0);
-        self.small_readers.note_read(handle, size);
+        self.small_readers.note_read(handle, offset, size);
         let mut buffer = match self.replies.take(size as usize) {
             Ok(buffer) => buffer,
             Err(error) => return reply.error(errno(&error)),

@@ -2,6 +2,7 @@
 //!
 //! Direct I/O saves a copy, but makes every small `read` a request of its own. The choice has to be
 //! made at `open`, so a program that was seen reading in small pieces gets the page cache next time.
+//! Scattered small reads do not count: the page cache would widen each, and answer none of the next.
 
 use std::collections::HashMap;
 use std::num::NonZero;
@@ -14,6 +15,8 @@ use crate::tree::Caller;
 use crate::tree::HandleId;
 
 const SMALL_READ: u32 = 48 << 10;
+/// The kernel's readahead may cover a read that is this near to the last.
+const NEAR: u64 = 64 << 10;
 /// More than a program makes to parse a header.
 const SMALL_READS_TOLERATED: u32 = 24;
 /// The page cache hides how a program reads, so it is tried without now and then.
@@ -24,6 +27,7 @@ const PROGRAMS_REMEMBERED: NonZero<usize> = NonZero::new(256).unwrap();
 struct DirectFile {
     program: String,
     small_reads_in_a_row: u32,
+    last_offset: u64,
 }
 
 /// Learns which programs read in small pieces. Lock order: `direct`, then `programs`.
@@ -51,17 +55,19 @@ impl SmallReaders {
         let file = DirectFile {
             program,
             small_reads_in_a_row: 0,
+            last_offset: 0,
         };
         self.direct.lock().insert(handle, file);
         true
     }
 
-    pub(super) fn note_read(&self, handle: HandleId, size: u32) {
+    pub(super) fn note_read(&self, handle: HandleId, offset: u64, size: u32) {
         let mut direct = self.direct.lock();
         let Some(file) = direct.get_mut(&handle) else {
             return;
         };
-        if size >= SMALL_READ {
+        let distance = offset.abs_diff(std::mem::replace(&mut file.last_offset, offset));
+        if size >= SMALL_READ || distance > NEAR {
             file.small_reads_in_a_row = 0;
             return;
         }
