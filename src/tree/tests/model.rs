@@ -36,6 +36,8 @@ struct Model {
     unsynced: [bool; VOXELS],
     /// Since the last sync, something happened that lets recovery hold writes back.
     may_hold: bool,
+    /// Recovered writes may be unpublished, and any outside write to their chunks would hold them.
+    can_be_overtaken: bool,
     reached: Reached,
     history: History,
     bench: Bench,
@@ -61,6 +63,7 @@ impl Model {
             array: bench.stored(),
             unsynced: [false; VOXELS],
             may_hold: false,
+            can_be_overtaken: false,
             reached,
             history: History::new(format!("{place:?}, {format:?}, seed {seed}")),
             bench,
@@ -319,6 +322,7 @@ impl Model {
         }
         assert_eq!(self.bench.stored(), self.array);
         assert_eq!(self.daemon().tree.status().pending_bytes, 0);
+        self.can_be_overtaken = false;
         if self.writers.is_empty() {
             (self.unsynced, self.may_hold) = ([false; VOXELS], false);
         }
@@ -327,7 +331,9 @@ impl Model {
 
     /// Another program writes beside the voxels that are pending, in the same chunks.
     fn write_from_outside(&mut self) -> Option<()> {
-        self.settings.refresh.filter(Duration::is_zero)?;
+        if self.can_be_overtaken || self.settings.refresh != Some(Duration::ZERO) {
+            return None;
+        }
         let mut voxels: Vec<usize> = self.dice.range(0..VOXELS).step_by(5).collect();
         voxels.retain(|voxel| !self.unsynced[*voxel]);
         self.log(format_args!("outside write to {voxels:?}"));
@@ -391,6 +397,7 @@ impl Model {
         };
         let daemon = self.bench.mount_with(self.settings.clone(), policy);
         assert_eq!(daemon.held, [""; 0]);
+        self.can_be_overtaken = policy == Held::Keep && self.unsynced.contains(&true);
         if self.publishes_unasked {
             daemon.writeback.start_publishing().unwrap();
         }
