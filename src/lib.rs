@@ -30,7 +30,6 @@
 //! # }
 //! ```
 
-#[allow(dead_code)]
 mod budget;
 mod cli;
 mod disk;

@@ -102,7 +102,7 @@ fn try_mounting() -> Result<()> {
     }
     fs::write(store.join(".zgroup"), r#"{"zarr_format": 2}"#).at(store.display())?;
     let options = MountOptions::default().state_dir(scratch.path().join("state"));
-    crate::Store::open(&store.to_string_lossy())?
+    crate::Store::open(store.to_string_lossy())?
         .mount(&mountpoint, &options)?
         .unmount()
 }
