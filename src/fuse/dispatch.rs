@@ -37,8 +37,7 @@ impl Dispatcher {
         }
     }
 
-    /// A job that cannot be run is dropped, and so is one that panics. Its reply then goes out as
-    /// EIO.
+    /// Every job is run. The reply of one that panics goes out as EIO.
     pub(super) fn run(&self, job: impl FnOnce() + Send + 'static) {
         self.run_on(&[], |_| job());
     }
@@ -81,7 +80,11 @@ impl ExtraThreads {
         let mut state = self.state.lock();
         if state.jobs.len() == state.idle {
             if let Err(cause) = self.start_thread(state.threads) {
-                log::error!("a request has failed: {cause}; use fewer programs at a time");
+                drop(state);
+                log::warn!("a request has no thread of its own: {cause}; use fewer programs");
+                // This may hold up other requests. But a save that lost a WRITE would be stored
+                // with a hole, and a file that lost its RELEASE would stay open.
+                survive_panic(job);
                 return;
             }
             state.threads += 1;
@@ -144,6 +147,15 @@ mod tests {
             numbers.sort_unstable();
             assert_eq!(numbers, Vec::from_iter(0..20));
         }
+    }
+
+    #[test]
+    fn a_job_that_gets_no_thread_runs_on_the_calling_one() {
+        let dispatcher = Dispatcher::new(0);
+        dispatcher.extra.state.lock().threads = MOST_EXTRA_THREADS;
+        let (done, result) = mpsc::channel();
+        dispatcher.run(move || done.send(std::thread::current().id()).unwrap());
+        assert_eq!(result.try_recv(), Ok(std::thread::current().id()));
     }
 
     #[test]
