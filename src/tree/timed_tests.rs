@@ -2,6 +2,7 @@
 //! to name a moment before or after that.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -176,4 +177,21 @@ fn a_ledger_of_version_1_is_read() {
     let refusals = bench.tree.status().refusals;
     assert!(matches!(&refusals[..], [only] if only.path == "z0002.raw" && only.uid == 1000));
     assert!(bench.tree.close().is_empty());
+}
+
+#[test]
+fn a_release_that_panics_is_not_waited_for_without_end() {
+    let bench = Bench::new(false);
+    let ino = bench.tree.walk("z0001.raw").unwrap();
+    let access = Access {
+        writes: true,
+        ..Access::default()
+    };
+    bench.tree.open(ino, access, ROOT).unwrap();
+    let release = || (bench.tree.saves.writers).while_leaving(ino, || panic!("on purpose"));
+    assert!(catch_unwind(AssertUnwindSafe(release)).is_err());
+    let refusal = bench
+        .write("volume.raw", &[1; 4 * PLANE_BYTES])
+        .unwrap_err();
+    assert_eq!(refusal.kind(), Kind::Busy);
 }

@@ -48,6 +48,20 @@ pub(super) struct Writers {
     released: Condvar,
 }
 
+/// Ends the wait for a RELEASE when it is dropped, so also after a panic.
+struct Leaving<'a> {
+    writers: &'a Writers,
+    ino: Ino,
+}
+
+impl Drop for Leaving<'_> {
+    fn drop(&mut self) {
+        if let Some(writer) = self.writers.all.lock().get_mut(&self.ino) {
+            writer.leaving = writer.leaving.saturating_sub(1);
+        }
+    }
+}
+
 impl Writers {
     /// Makes `node` the only file that is written on its voxels. [`Self::enter`] must follow.
     pub(super) fn claim(
@@ -103,10 +117,8 @@ impl Writers {
         if let Some(writer) = self.all.lock().get_mut(&ino) {
             writer.leaving += 1;
         }
+        let _leaving = Leaving { writers: self, ino };
         leave();
-        if let Some(writer) = self.all.lock().get_mut(&ino) {
-            writer.leaving = writer.leaving.saturating_sub(1);
-        }
     }
 
     pub(super) fn enter(&self, ino: Ino) {
