@@ -265,12 +265,14 @@ impl DraftBytes {
         Ok(())
     }
 
-    /// Moves to a copy before `range` is changed, if a journal entry still needs the bytes there.
+    /// Moves to a copy before `range` is changed, if a commit or a read still needs the bytes.
     fn copy_if_referenced(&mut self, writeback: &WriteBack, range: &Range<u64>) -> Result<()> {
         if !self.referenced.overlaps(range) {
             return Ok(());
         }
-        if self.payload.is_committed() {
+        // A read that began before the commit was published still holds the payload.
+        let is_shared = Arc::get_mut(&mut self.payload).is_none();
+        if is_shared || self.payload.is_committed() {
             let (payload, file) = writeback.new_payload()?;
             writeback.charge(&payload, self.charged)?;
             writeback.with_room(|| self.copy_to(&file).at(payload.path().display()))?;
@@ -367,5 +369,31 @@ impl Seek for Reader<'_> {
         };
         self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
         Ok(self.position)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::volume::{Engine, Settings, StateDir};
+
+    #[test]
+    fn bytes_that_a_read_still_holds_are_not_overwritten() {
+        let folder = tempfile::tempdir().unwrap();
+        let engine = Engine::new(Settings::default());
+        let state = StateDir::new(Some(&folder.path().join("state"))).unwrap();
+        let writeback = WriteBack::new(engine.clone(), state);
+        let mut bytes = DraftBytes::empty(&writeback, &engine.budget).unwrap();
+        bytes.write(&writeback, 0, b"old").unwrap();
+        bytes.refer_to(0..3).unwrap();
+        let held = bytes.payload().clone();
+        bytes.write(&writeback, 0, b"new").unwrap();
+        assert_eq!(std::fs::read(held.path()).unwrap(), b"old");
+        assert_eq!(std::fs::read(bytes.payload().path()).unwrap(), b"new");
+
+        bytes.refer_to(0..3).unwrap();
+        let path = bytes.payload().path();
+        bytes.write(&writeback, 0, b"end").unwrap();
+        assert_eq!(bytes.payload().path(), path, "copied for nobody");
     }
 }
