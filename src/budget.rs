@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 pub(crate) use allocator::{release_free_memory, tune_allocator};
 pub(crate) use indexes::Indexes;
@@ -28,6 +28,8 @@ pub(crate) use indexes::Indexes;
 /// How long an idle account waits while no other account gives anything back. The others may be
 /// stuck on storage that does not answer, so it then goes over the limit.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How long it waits while the others keep working, and so may never leave it enough room.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// What memory is reserved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -219,7 +221,8 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// Waits until `bytes` fit. More than can ever fit is granted once no other work is under way.
+    /// Waits until `bytes` fit. More than can ever fit is granted once no other work is under way,
+    /// or after [`LONGEST_WAIT`].
     ///
     /// The caller must hold no other reservation of this account, or it may wait for itself. To
     /// get more in the middle of a job, use [`Reservation::resize`].
@@ -239,10 +242,18 @@ impl Account {
         }
         let mut state = self.budget.state.lock();
         let others_are_stuck = began.max(state.last_progress).elapsed() >= PATIENCE;
+        let has_waited_long = began.elapsed() >= LONGEST_WAIT;
+        // Of the accounts that have waited long, one at a time passes the limit.
+        let is_overdue = |state: &State| {
+            others_are_stuck || (has_waited_long && state.in_accounts <= self.budget.limit)
+        };
+        if self.held.load(Relaxed) == 0 && (state.in_accounts == 0 || is_overdue(&state)) {
+            MutexGuard::unlocked(&mut state, || self.budget.make_room(bytes));
+        }
         // What could not be evicted is in the hands of readers, who will soon let go of it.
         let is_in_use = state.used[Use::Cached as usize] >= (self.budget.limit / 2).max(1);
         let is_alone = state.in_accounts == 0 && !is_in_use;
-        if self.held.load(Relaxed) == 0 && (is_alone || others_are_stuck) {
+        if self.held.load(Relaxed) == 0 && (is_alone || is_overdue(&state)) {
             return Some(self.grant(&mut state, bytes));
         }
         // The timeout also notices memory that has become evictable, which wakes nobody.
@@ -257,6 +268,10 @@ impl Account {
             let mut state = budget.state.lock();
             let held = self.held.load(Relaxed);
             if held > 0 && held.saturating_add(bytes) > budget.limit / 2 {
+                return None;
+            }
+            // Evicting would only cost the others their cache.
+            if state.in_accounts.saturating_add(bytes) > budget.limit {
                 return None;
             }
             let lacking = state
@@ -387,8 +402,9 @@ mod tests {
 
     impl Reclaim for Mutex<Vec<Reservation>> {
         fn reclaim(&self, _: u64) -> bool {
-            let evicted = self.lock().pop();
-            evicted.is_some()
+            // Dropped under the lock, so that an empty list means that all of it is given back.
+            let mut pieces = self.lock();
+            pieces.pop().is_some()
         }
     }
 
@@ -427,6 +443,27 @@ mod tests {
             }
         });
         assert_eq!((budget.peak(), budget.used(Use::Work)), (1000, 0));
+    }
+
+    #[test]
+    fn work_larger_than_the_budget_evicts_only_when_its_turn_has_come() {
+        let (budget, _cache) = full_budget();
+        let (busy, large) = (budget.account(), budget.account());
+        let _work = busy.reserve(100);
+        // The busy account never seems stuck, however slowly this test runs.
+        let later = Instant::now() + Duration::from_secs(3600);
+        budget.state.lock().last_progress = later;
+        assert!(large.reserve_waiting_since(1000, later).is_none());
+        assert_eq!(budget.used(Use::Cached), 700);
+
+        let long_ago = Instant::now() - LONGEST_WAIT;
+        let granted = large.reserve_waiting_since(1000, long_ago);
+        assert!(granted.is_some());
+        assert_eq!(budget.used(Use::Cached), 0);
+
+        budget.state.lock().last_progress = later;
+        let third = budget.account();
+        assert!(third.reserve_waiting_since(1000, long_ago).is_none());
     }
 
     #[test]
