@@ -51,7 +51,7 @@ pub(crate) fn describe(folder: &Folder) -> Result<Map<String, Value>> {
         add("warning", json!(warning));
     }
     let original = array.original();
-    if is_stale(&**array)? || original.is_some_and(|it| is_stale(&**it).unwrap_or(false)) {
+    if is_stale(&**array)? || original.map_or(Ok(false), |original| is_stale(&**original))? {
         add("stale", json!(true));
     }
     Ok(info)
