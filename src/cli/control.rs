@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::output::{conclude, publishing_progress};
+use super::output::{complain, conclude, publishing_progress};
 use crate::error::{Result, fail};
 use crate::fuse::control::{self, Request};
 use crate::fuse::table::{self, Mounted};
@@ -50,6 +50,12 @@ fn publish(mounted: &Mounted, request: Request) -> Result<ExitCode> {
         progress(status.pending_objects)
     })?;
     drop(progress);
+    // They do not fail a sync. An unmount has them among its failures.
+    if matches!(request, Request::Sync) {
+        for refusal in &reply.status.rejected {
+            complain(format_args!("warning: {refusal}"));
+        }
+    }
     Ok(conclude(&reply.failures.unwrap_or_default()))
 }
 

@@ -136,7 +136,7 @@ def test_a_colour_table_is_dropped_unless_it_holds_the_values(tmp_path, scan):
 
 def test_stray_names_are_kept_and_reported(tmp_path, scan):
     scan = scan()
-    names = ["z0001-1.tif", "z1.tif", "Résultat final.png", "z0001.tiff"]
+    names = ["z0001-1.tif", "z1.tif", "Résultat final.png", "z0001.tiff", "z0001.TIF"]
     for name in names:
         (scan / name).write_text(name)
     (scan / "removed.txt").write_text("gone before the end")
@@ -145,8 +145,19 @@ def test_stray_names_are_kept_and_reported(tmp_path, scan):
     wait_until(lambda: len(scan.mount.status()["rejected"]) == len(names))
     for name, report in zip(sorted(names), scan.mount.status()["rejected"], strict=True):
         assert report.startswith(f"{name} is not stored: this is not the name of a slice")
+        assert ("did you mean z0001.tif?" in report) == (name in ["z1.tif", "z0001.tiff", "z0001.TIF"]), report
     scan.finish_with_failure(*names)
     assert sorted(path.read_text() for path in (tmp_path / "xdg-state").glob("**/rejected/*")) == sorted(names)
+
+
+def test_sync_succeeds_and_warns_of_each_refusal_that_stands(tmp_path, scan):
+    scan = scan()
+    run("cp", write(tmp_path / "wrong.tif", scan.voxels[0].T), scan / "z0001.tif", status=1)
+    scan.kept("z0001.tif", "was not stored")
+    assert scan.mount.sync().stderr.startswith("slicefs: warning: z0001.tif was not stored")
+    tifffile.imwrite(scan / "z0001.tif", scan.edit(1))
+    assert scan.mount.sync().stderr == ""
+    scan.finish()
 
 
 def test_a_read_only_view_refuses_at_once(tmp_path, scan):
