@@ -23,7 +23,8 @@
 //! 7. At the last release an invalid save is kept and reported, and an empty one is ignored.
 //! 8. The draft then lingers, and an `open` without `O_TRUNC` continues it.
 //! 9. A save of nothing but holes stays provisional while it lingers. `tifffile.memmap` closes such
-//!    a file and opens it again to fill it, and may be killed then.
+//!    a file and opens it again to fill it. That `open` withdraws the zeros, since recovery would
+//!    store them if the program and the daemon were killed together.
 
 use std::time::Duration;
 
@@ -44,6 +45,8 @@ pub(super) enum Save {
     Journalled { has_holes: bool },
     /// No voxel was written, and it is in the journal as zeros that can still be withdrawn.
     Placeholder,
+    /// A placeholder that is open for writing again, and unchanged. It is not in the journal.
+    Reopened,
     /// It cannot be stored as it stands, but further writes may mend it.
     Invalid {
         flaw: Flaw,
@@ -208,8 +211,8 @@ impl Save {
                     is_let_go: true,
                 },
             ) => Step::to(Self::Journalled { has_holes: true }, Action::Confirm),
-            (Self::Placeholder, Event::Opened) => stay(Action::Nothing),
-            // Whoever closed it before was told that it is safe.
+            (Self::Placeholder, Event::Opened) => Step::to(Self::Reopened, Action::Withdraw),
+            // The earlier `close` succeeded, so a failure of the new writer must not withdraw it.
             (_, Event::Opened) => stay(Action::Confirm),
 
             (Self::InPlace, Event::Changed { reshapes: false } | Event::Interrupted(_)) => {
@@ -258,7 +261,9 @@ impl Save {
             {
                 self.refuse(event, *flaw, problem.clone())
             }
-            (Self::Writing(_) | Self::Invalid { .. }, _) => self.judge(event, is_shared, parse()),
+            (Self::Writing(_) | Self::Reopened | Self::Invalid { .. }, _) => {
+                self.judge(event, is_shared, parse())
+            }
         }
     }
 
@@ -346,7 +351,7 @@ impl Save {
     fn interruption(&self) -> Option<Interruption> {
         match self {
             Self::Writing(interruption) | Self::Invalid { interruption, .. } => *interruption,
-            Self::InPlace | Self::Journalled { .. } | Self::Placeholder | Self::Failed(_) => None,
+            _ => None,
         }
     }
 
@@ -359,7 +364,7 @@ impl Save {
     }
 
     pub(super) fn is_placeholder(&self) -> bool {
-        matches!(self, Self::Placeholder)
+        matches!(self, Self::Placeholder | Self::Reopened)
     }
 
     pub(super) fn is_failed(&self) -> bool {

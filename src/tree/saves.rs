@@ -219,7 +219,7 @@ impl Saves {
     /// For a file whose writer is no longer expected to come back and fill it.
     pub(super) fn confirm_placeholder(&self, node: &Node, state: &mut FileState) {
         if state.is_placeholder() {
-            // Confirming cannot fail.
+            // Only a reopened one can fail, and its writer is emptying it.
             let _ = self.advance_file(node, state, &Event::Sync { is_let_go: true });
         }
     }

@@ -195,3 +195,30 @@ fn a_release_that_panics_is_not_waited_for_without_end() {
         .unwrap_err();
     assert_eq!(refusal.kind(), Kind::Busy);
 }
+
+#[test]
+fn a_blank_save_leaves_the_journal_while_it_is_open_again() {
+    let bench = Bench::new(false);
+    let (tree, len) = (&bench.tree, PLANE_BYTES as u64);
+    let ino = tree.walk("z0001.raw").unwrap();
+    let open = |truncates| {
+        let access = Access {
+            writes: true,
+            truncates,
+            ..Access::default()
+        };
+        tree.open(ino, access, ROOT).unwrap().handle
+    };
+    let close = |handle| {
+        tree.flush(handle, ROOT).unwrap();
+        tree.release(handle);
+    };
+    let first = open(true);
+    tree.truncate(ino, Some(first), len, ROOT).unwrap();
+    close(first);
+    assert_eq!(tree.status().pending_bytes, len);
+    let second = open(false);
+    assert_eq!(tree.status().pending_bytes, 0);
+    close(second);
+    assert_eq!(tree.status().pending_bytes, len);
+}

@@ -121,6 +121,9 @@ impl Writing<'_> {
         }
         state.writers += 1;
         *has_joined = true;
+        if self.handle.access.truncates {
+            self.saves.confirm_placeholder(node, &mut state);
+        }
         self.saves.advance_file(node, &mut state, &Event::Opened)?;
         // Its RELEASE may be late, and writes in place must not become part of a finished save.
         if state.draft_adds_nothing() {
@@ -347,7 +350,8 @@ impl Writing<'_> {
             }
             self.draft_around(&mut state, &target, 0)?;
         }
-        // The `truncate` command opens the file, and is no more its writer than the system call.
+        // The `truncate` command sets the size through a handle of its own. If another handle
+        // emptied the file, that counts as setting the size by path.
         let is_bystander = state.target().is_some()
             && (state.draft.as_deref())
                 .is_some_and(|draft| draft.len() == 0 && draft.saver != sizer);

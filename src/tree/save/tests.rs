@@ -142,8 +142,12 @@ fn holes_become_zeros_only_when_the_writers_have_let_go() {
     let rows = [
         ("close:holes", "provisional"),
         ("close:sized", "provisional"),
-        ("close:sized release open close release", "nothing"),
-        ("close:sized release open sync", "nothing"),
+        ("close:sized release open", "withdraw"),
+        ("close:sized release open close:sized", "provisional"),
+        ("close:sized release open close:sized release", "nothing"),
+        ("close:sized release open close_mapped:sized", "withdraw"),
+        ("close:sized release open sync:sized", "withdraw"),
+        ("close:sized release open lapse:sized", "final"),
         ("close:sized release lapse", "confirm"),
         ("close:sized release open kill close:sized", "withdraw"),
         (
