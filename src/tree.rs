@@ -35,7 +35,7 @@ mod parse;
 mod permissions;
 mod quotas;
 mod reports;
-mod save;
+mod save_rules;
 mod saves;
 mod scratch;
 mod startup;

@@ -26,7 +26,7 @@ use crate::tree::Caller;
 const LONG_WAIT: Duration = Duration::from_millis(500);
 
 /// A reply, until somebody takes it to answer.
-pub(super) struct Held<Reply> {
+pub(super) struct UnsentReply<Reply> {
     reply: Mutex<Option<Reply>>,
     /// Tells the worker that an interrupt has answered.
     abandoned: AtomicBool,
@@ -39,7 +39,7 @@ pub(super) trait Unsent: Send + Sync {
 
 macro_rules! can_fail {
     ($($reply:ty),+) => {$(
-        impl Unsent for Held<$reply> {
+        impl Unsent for UnsentReply<$reply> {
             fn fail(&self, errno: Errno) {
                 if let Some(reply) = self.reply.lock().take() {
                     self.abandoned.store(true, Relaxed);
@@ -76,22 +76,22 @@ impl Interrupts {
         reply: Reply,
     ) -> Interruptible<Reply>
     where
-        Held<Reply>: Unsent,
+        UnsentReply<Reply>: Unsent,
     {
-        let held = Arc::new(Held {
+        let unsent = Arc::new(UnsentReply {
             reply: Mutex::new(Some(reply)),
             abandoned: AtomicBool::new(false),
         });
         let waiting = Waiting {
             caller: caller_of(request),
             since: Instant::now(),
-            reply: held.clone(),
+            reply: unsent.clone(),
         };
         self.0.lock().insert(request.request_id(), waiting);
         Interruptible {
             interrupts: self.clone(),
             id: request.request_id(),
-            held,
+            unsent,
         }
     }
 
@@ -115,23 +115,23 @@ impl Interrupts {
 pub(super) struct Interruptible<Reply> {
     interrupts: Interrupts,
     id: RequestId,
-    held: Arc<Held<Reply>>,
+    unsent: Arc<UnsentReply<Reply>>,
 }
 
 impl<Reply> Interruptible<Reply> {
     /// `None` if the request was interrupted. The worker then has to undo what it did for the
     /// kernel.
     pub(super) fn take(self) -> Option<Reply> {
-        self.held.reply.lock().take()
+        self.unsent.reply.lock().take()
     }
 
     pub(super) fn abandoned(&self) -> &AtomicBool {
-        &self.held.abandoned
+        &self.unsent.abandoned
     }
 
     /// Adds to a reply that is built in steps. `None` if the request was interrupted.
     pub(super) fn fill<T>(&self, add: impl FnOnce(&mut Reply) -> T) -> Option<T> {
-        self.held.reply.lock().as_mut().map(add)
+        self.unsent.reply.lock().as_mut().map(add)
     }
 }
 

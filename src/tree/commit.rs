@@ -1,6 +1,6 @@
 //! Putting the voxels of a parsed draft into the journal.
 //!
-//! An entry usually points into the draft's own file, so nothing is copied. Voxels that had to be
+//! A commit usually points into the draft's own file, so nothing is copied. Voxels that had to be
 //! decoded or converted go into a side file. A draft remembers which of its bytes are stored for
 //! good, so that a program that syncs or reopens a volume for each plane journals each plane once.
 
@@ -14,19 +14,19 @@ use rangemap::RangeSet;
 
 use super::draft::{Draft, DraftBytes};
 use super::parse::Found;
-use super::save::Extent;
+use super::save_rules::Extent;
 use super::target::Target;
 use crate::error::{Error, IoContext, Result};
 use crate::index::Selection;
 use crate::volume::{Commit, NewCommit, Payload, WriteBack, Written};
 
-/// Each range of an entry takes memory until it is published.
+/// Each range of a commit takes memory until it is published.
 pub(super) const MOST_RANGES: usize = 4096;
 
 /// What the journal has of one draft. Ranges are offsets in the draft, and lose what is rewritten.
 #[derive(Default)]
-pub(super) struct Entries {
-    /// The entry that can still be withdrawn, and what it holds.
+pub(super) struct Commits {
+    /// The commit that can still be withdrawn, and what it holds.
     provisional: Weak<Commit>,
     provisional_ranges: RangeSet<u64>,
     stored: RangeSet<u64>,
@@ -34,7 +34,7 @@ pub(super) struct Entries {
     start: u64,
 }
 
-impl Entries {
+impl Commits {
     pub(super) fn note_change(&mut self, range: Range<u64>) {
         if !range.is_empty() {
             self.provisional_ranges.remove(range.clone());
@@ -47,7 +47,7 @@ impl Entries {
         self.start == start && self.stored.gaps(range).next().is_none()
     }
 
-    /// Takes over the provisional entry of the draft that this one replaces.
+    /// Takes over the provisional commit of the draft that this one replaces.
     pub(super) fn inherit(&mut self, earlier: &mut Self) {
         self.provisional = std::mem::take(&mut earlier.provisional);
     }
@@ -122,7 +122,7 @@ impl Write for SideFile<'_> {
     }
 }
 
-/// The boxes of one entry, and the file that their voxels are in.
+/// The boxes of one commit, and the file that their voxels are in.
 struct Prepared {
     payload: Arc<Payload>,
     written: Vec<Written>,
@@ -137,17 +137,17 @@ pub(super) struct Journalling<'a> {
 }
 
 impl Journalling<'_> {
-    /// Replaces the draft's provisional entry. Says whether any voxel was journalled.
+    /// Replaces the draft's provisional commit. Says whether any voxel was journalled.
     pub(super) fn run(&self, draft: &mut Draft, found: Found) -> Result<bool> {
         let is_save = !draft.save.is_in_place();
-        // Converting compares with the old voxels, which this save's earlier entry would hide.
+        // Converting compares with the old voxels, which this save's earlier commit would hide.
         if self.target.file.extents(0..0).is_none() {
-            draft.entries.withdraw(self.writeback, self.target);
+            draft.commits.withdraw(self.writeback, self.target);
         }
         let (commit, start, ranges) = match found {
             Found::At(start) => {
-                if draft.entries.start != start {
-                    draft.entries.stored.clear();
+                if draft.commits.start != start {
+                    draft.commits.stored.clear();
                 }
                 let ranges = self.lacking_ranges(draft, start);
                 let commit = self.journal_ranges(&mut draft.bytes, start, &ranges, is_save)?;
@@ -156,18 +156,18 @@ impl Journalling<'_> {
             // Which of the decoded voxels came from holes is not known.
             Found::Decoded(_) if self.extent == Extent::Written => (None, 0, Vec::new()),
             Found::Decoded(decoded) => {
-                draft.entries.stored.clear();
+                draft.commits.stored.clear();
                 let prepared = self.prepare_decoded(decoded)?;
                 (self.commit(prepared, true)?, 0, Vec::new())
             }
         };
-        let (entries, has_voxels) = (&mut draft.entries, commit.is_some());
-        entries.withdraw(self.writeback, self.target);
-        entries.start = start;
-        entries.provisional = commit.unwrap_or_default();
-        entries.provisional_ranges.extend(ranges);
+        let (commits, has_voxels) = (&mut draft.commits, commit.is_some());
+        commits.withdraw(self.writeback, self.target);
+        commits.start = start;
+        commits.provisional = commit.unwrap_or_default();
+        commits.provisional_ranges.extend(ranges);
         if self.extent != Extent::Provisional {
-            entries.confirm(self.writeback);
+            commits.confirm(self.writeback);
         }
         Ok(has_voxels)
     }
@@ -199,7 +199,7 @@ impl Journalling<'_> {
                 }
             }
         }
-        for stored in draft.entries.stored.overlapping(&span) {
+        for stored in draft.commits.stored.overlapping(&span) {
             let range = up(stored.start.max(span.start))..down(stored.end.min(span.end));
             if !range.is_empty() {
                 lacking.remove(range);
@@ -211,7 +211,7 @@ impl Journalling<'_> {
         lacking.into_iter().collect()
     }
 
-    /// Returns the last entry that it made.
+    /// Returns the last commit that it made.
     fn journal_ranges(
         &self,
         bytes: &mut DraftBytes,
@@ -223,7 +223,7 @@ impl Journalling<'_> {
         let total: u64 = ranges.iter().map(|range| range.end - range.start).sum();
         let copies = is_save && total < self.target.file.voxel_bytes() / 4;
         let mut rest = ranges;
-        // Only a single entry can be withdrawn.
+        // Only a single commit can be withdrawn.
         while rest.len() > MOST_RANGES && self.extent != Extent::Provisional {
             let batch = &rest[..MOST_RANGES];
             self.commit(self.prepare(bytes, start, batch, copies)?, false)?;
@@ -331,7 +331,7 @@ impl Journalling<'_> {
             .convert(voxels, reader, &dataset, &mut store)
     }
 
-    /// The entry that `ends_save` earns the file's `out` record. `None` if no entry is needed.
+    /// The commit that `ends_save` earns the file's `out` record. `None` if no commit is needed.
     fn commit(&self, prepared: Prepared, ends_save: bool) -> Result<Option<Weak<Commit>>> {
         let out_name = self.target.folder.view.out_name().filter(|_| ends_save);
         if prepared.written.is_empty() && out_name.is_none() {

@@ -1,8 +1,8 @@
 //! A file that is being written: its bytes, the state of its save, and what of it is journalled.
 //!
 //! The bytes are a sparse file in the journal, with a record of which ranges were written. Writes
-//! in place and saves differ only in what the other bytes are: the view's, or zeros. A journal
-//! entry points into this same file, so bytes that an entry needs are copied before they change.
+//! in place and saves differ only in what the other bytes are: the view's, or zeros. A commit
+//! points into this same file, so bytes that a commit needs are copied before they change.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -14,10 +14,10 @@ use std::time::{Instant, SystemTime};
 
 use rangemap::RangeSet;
 
-use super::commit::Entries;
+use super::commit::Commits;
 use super::open_files::HandleId;
 use super::quotas::Charge;
-use super::save::Save;
+use super::save_rules::Save;
 use super::target::Target;
 use crate::budget::{Budget, Reservation, Use};
 use crate::error::{IoContext, Result, fail};
@@ -36,7 +36,7 @@ const MOST_PROCESSES: usize = 16;
 pub(super) struct Draft {
     pub(super) bytes: DraftBytes,
     pub(super) save: Save,
-    pub(super) entries: Entries,
+    pub(super) commits: Commits,
     /// Who wrote to it last.
     pub(super) user: u32,
     /// The handle that emptied the file.
@@ -57,7 +57,7 @@ impl Draft {
         Box::new(Self {
             bytes,
             save,
-            entries: Entries::default(),
+            commits: Commits::default(),
             user,
             saver: None,
             processes: Vec::new(),
@@ -98,7 +98,7 @@ impl Draft {
     }
 
     fn note_change(&mut self, range: Range<u64>) {
-        self.entries.note_change(range);
+        self.commits.note_change(range);
         self.modified = SystemTime::now();
         self.touched = Instant::now();
     }
@@ -117,7 +117,7 @@ pub(super) struct DraftBytes {
     /// Pays for `written`.
     memory: Reservation,
     most_ranges: u64,
-    /// Bytes that a journal entry refers to.
+    /// Bytes that a commit refers to.
     referenced: RangeSet<u64>,
     /// Against `--disk-size`.
     charged: u64,
@@ -294,7 +294,7 @@ impl DraftBytes {
         copy.set_len(file.metadata()?.len())
     }
 
-    /// Lets a journal entry refer to `range`. Returns its offset in the payload, and its checksum.
+    /// Lets a commit refer to `range`. Returns its offset in the payload, and its checksum.
     pub(super) fn refer_to(&mut self, range: Range<u64>) -> Result<(u64, u32)> {
         let offset = range.start - self.origin;
         let checksum = if self.run.0 == range {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::draft::Draft;
 use super::folder::{Child, ViewFolder};
-use super::save::{Flaw, Save};
+use super::save_rules::{Flaw, Save};
 use super::target::Target;
 use crate::error::{Result, fail};
 use crate::volume::Volume;

@@ -15,7 +15,7 @@ use super::node::{Body, Directory, Ino, Node, Place, Text};
 use super::open_files::{Access, OpenFiles, Opened};
 use super::permissions::Need;
 use super::reports::{NOTE_ENDING, Stage};
-use super::save::{Event, Interruption, Save};
+use super::save_rules::{Event, Interruption, Save};
 use super::saves::Saves;
 use super::scratch::Worth;
 use super::target::Target;
@@ -251,8 +251,8 @@ impl NameChange<'_> {
         if let Some(out) = target.folder.view.out_name() {
             // A record that is still to be written would bring the name back.
             if node.file()?.read().is_journalled() {
-                let is_let_go = self.saves.is_let_go(node);
-                self.saves.notify(node, &Event::Sync { is_let_go })?;
+                let writers_are_done = self.saves.writers_are_done(node);
+                self.saves.notify(node, &Event::Sync { writers_are_done })?;
             }
             let voxels = Some((target.volume(), &target.core));
             self.saves.writeback()?.sync(voxels)?;
@@ -264,10 +264,10 @@ impl NameChange<'_> {
             self.hide(&node.path())?;
         }
         // The RELEASE of a file that is closed and unmapped may still be on its way.
-        let is_let_go = self.saves.is_let_go(node);
+        let writers_are_done = self.saves.writers_are_done(node);
         let mut state = node.file()?.write();
         let is_closed = state.is_placeholder() || self.saves.writers.is_mapped(node.ino);
-        if state.writers > 0 && !(is_let_go && is_closed) {
+        if state.writers > 0 && !(writers_are_done && is_closed) {
             self.saves
                 .interrupt(node, &mut state, Interruption::Unlinked);
         }
@@ -344,17 +344,22 @@ impl NameChange<'_> {
             .then(|| (self.caller.uid, self.caller.process()));
         let claimed = saves.writers.claim(node, target, holder);
         claimed.map_err(|reason| self.refuse(&path, reason))?;
-        let is_let_go = saves.is_let_go(node);
+        let writers_are_done = saves.writers_are_done(node);
         let mut state = file.write();
         saves.writers.enter(node.ino);
-        let is_let_go = is_let_go || state.writers == 0;
+        let writers_are_done = writers_are_done || state.writers == 0;
         let Some(draft) = state.draft.as_deref_mut() else {
             saves.writers.remove(node.ino);
             fail!(Stale, "{path}: the file is gone");
         };
         // The copy of a stray file goes only with its report, below.
         let (as_scratch, copy) = (draft.save.clone(), draft.kept.take());
-        let outcome = saves.advance(&path, draft, Some(target), &Event::Renamed { is_let_go });
+        let outcome = saves.advance(
+            &path,
+            draft,
+            Some(target),
+            &Event::Renamed { writers_are_done },
+        );
         draft.kept = copy;
         if let Err(reason) = outcome {
             // It stays a scratch file, and may suit another name.

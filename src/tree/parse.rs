@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::commit::SideFile;
 use super::draft::{Draft, DraftBytes, Reader};
-use super::save::{Contents, Flaw};
+use super::save_rules::{Contents, Flaw};
 use super::target::Target;
 use crate::error::{Error, Kind, Result, error};
 use crate::view::Unfinished;
@@ -57,7 +57,7 @@ pub(super) fn parse<'a>(
         Some(span) if bytes.is_over_view() && !bytes.written().overlaps(span) => false,
         Some(span) => {
             let mut gaps = bytes.written().gaps(span);
-            gaps.any(|gap| !draft.entries.has_stored(span.start, &gap))
+            gaps.any(|gap| !draft.commits.has_stored(span.start, &gap))
         }
         None => has_read_holes,
     };

@@ -14,7 +14,7 @@ use super::node::Node;
 use super::parse::{Found, parse};
 use super::quotas::Quotas;
 use super::reports::{Reports, Stage};
-use super::save::{Action, Contents, Event, Extent, Interruption, LINGER, Save};
+use super::save_rules::{Action, Contents, Event, Extent, Interruption, LINGER, Save};
 use super::scratch::not_a_slice;
 use super::target::Target;
 use super::writers::Writers;
@@ -137,8 +137,8 @@ impl Saves {
             }
         }
         match step.action {
-            Action::Confirm => draft.entries.confirm(writeback),
-            Action::Withdraw => draft.entries.withdraw(writeback, target),
+            Action::Confirm => draft.commits.confirm(writeback),
+            Action::Withdraw => draft.commits.withdraw(writeback, target),
             Action::Nothing | Action::Journal(_) => {}
         }
         draft.save = step.save;
@@ -220,7 +220,13 @@ impl Saves {
     pub(super) fn confirm_placeholder(&self, node: &Node, state: &mut FileState) {
         if state.is_placeholder() {
             // Only a reopened one can fail, and its writer is emptying it.
-            let _ = self.advance_file(node, state, &Event::Sync { is_let_go: true });
+            let _ = self.advance_file(
+                node,
+                state,
+                &Event::Sync {
+                    writers_are_done: true,
+                },
+            );
         }
     }
 
@@ -233,7 +239,7 @@ impl Saves {
     ///
     /// The file's lock must not be held: a process's mappings cannot be read while it waits, in
     /// `munmap`, for its pages to be written.
-    pub(super) fn is_let_go(&self, node: &Node) -> bool {
+    pub(super) fn writers_are_done(&self, node: &Node) -> bool {
         let Ok(file) = node.file() else {
             return true;
         };
@@ -347,8 +353,8 @@ impl Saves {
         };
         let mut journalled = Ok(());
         for node in self.writers.nodes() {
-            let is_let_go = self.is_let_go(&node);
-            journalled = journalled.and(self.notify(&node, &Event::Sync { is_let_go }));
+            let writers_are_done = self.writers_are_done(&node);
+            journalled = journalled.and(self.notify(&node, &Event::Sync { writers_are_done }));
         }
         writeback.sync(None).and(journalled)
     }
@@ -358,11 +364,11 @@ impl Saves {
     pub(super) fn close(&self) {
         self.is_closed.store(true, Relaxed);
         for node in self.writers.nodes() {
-            let is_let_go = self.is_let_go(&node);
+            let writers_are_done = self.writers_are_done(&node);
             let Ok(file) = node.file() else { continue };
             let mut state = file.write();
             if state.writers > 0 {
-                if !is_let_go {
+                if !writers_are_done {
                     self.interrupt(&node, &mut state, Interruption::Unmounted);
                 }
                 self.finish(&node, &mut state);

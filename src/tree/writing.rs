@@ -13,18 +13,18 @@ use super::file::FileState;
 use super::open_files::{Handle, HandleId};
 use super::parse::check_header;
 use super::reports::Stage;
-use super::save::{Event, Interruption, Save};
+use super::save_rules::{Event, Interruption, Save};
 use super::saves::Saves;
 use super::target::Target;
 use crate::error::{Result, error};
 use crate::limits::MAX_FILE_BYTES;
 
 /// Journals a file on its writer's behalf, as a `close` by another process would.
-const fn closed_by_nobody(is_let_go: bool) -> Event {
+const fn implicit_close(writers_are_done: bool) -> Event {
     Event::Closed {
         by_opener: false,
         is_read_write: false,
-        is_let_go,
+        writers_are_done,
     }
 }
 
@@ -40,7 +40,7 @@ impl Writing<'_> {
         let Handle { node, access, .. } = self.handle;
         if let Some(target) = target {
             self.journal_unmapped_files(target);
-            self.end_strangers_draft(&mut node.file()?.write());
+            self.end_other_users_draft(&mut node.file()?.write());
         }
         if !access.writes {
             return Ok(());
@@ -72,7 +72,7 @@ impl Writing<'_> {
     fn journal_unmapped_files(&self, target: &Target) {
         for mapped in self.saves.writers.mapped(target) {
             if mapped.ino != self.handle.node.ino || self.handle.access.writes {
-                let event = closed_by_nobody(self.saves.is_let_go(&mapped));
+                let event = implicit_close(self.saves.writers_are_done(&mapped));
                 // A failure is for that file's own writer to hear.
                 let _ = self.saves.notify(&mapped, &event);
             }
@@ -81,13 +81,13 @@ impl Writing<'_> {
 
     /// On a shared mount, a save that was not stored is neither shown to others nor theirs to
     /// finish.
-    fn end_strangers_draft(&self, state: &mut FileState) {
-        let is_strangers =
+    fn end_other_users_draft(&self, state: &mut FileState) {
+        let is_other_users =
             |draft: &Draft| draft.user != self.handle.user && !draft.save.is_journalled();
         let is_closed_slice = state.writers == 0 && state.target().is_some();
         if self.saves.is_shared
             && is_closed_slice
-            && state.draft.as_deref().is_some_and(is_strangers)
+            && state.draft.as_deref().is_some_and(is_other_users)
         {
             self.saves.end_draft(&self.handle.node, state);
         }
@@ -115,7 +115,7 @@ impl Writing<'_> {
             writers.claim(node, target, self.saves.is_shared.then_some(holder))?;
         }
         let mut state = node.file()?.write();
-        self.end_strangers_draft(&mut state);
+        self.end_other_users_draft(&mut state);
         if target.is_some() {
             writers.enter(node.ino);
         }
@@ -191,7 +191,7 @@ impl Writing<'_> {
     fn start_save(&self, state: &mut FileState, mut emptied: Box<Draft>) {
         self.saves.confirm_placeholder(&self.handle.node, state);
         if let Some(mut earlier) = state.draft.take() {
-            emptied.entries.inherit(&mut earlier.entries);
+            emptied.commits.inherit(&mut earlier.commits);
             // Its own RELEASE will come too late to report it.
             let refusal = earlier.save.refusal().filter(|_| earlier.kept.is_none());
             if let (Some(reason), Some(target)) = (refusal.cloned(), state.target()) {
@@ -219,7 +219,7 @@ impl Writing<'_> {
             let fills_disk = draft.len() > disk_bytes / 2 && draft.bytes.charged() > disk_bytes / 4;
             let is_scattered = draft.bytes.written().len() >= MOST_RANGES;
             if fills_disk || is_scattered || !draft.bytes.reaches(offset) {
-                let event = closed_by_nobody(false);
+                let event = implicit_close(false);
                 self.saves.advance_file(&self.handle.node, state, &event)?;
                 state.draft = None;
             }
@@ -382,7 +382,7 @@ impl Writing<'_> {
         let event = Event::Closed {
             by_opener: process == self.handle.process,
             is_read_write: access.reads,
-            is_let_go: is_writer && self.saves.is_let_go(node),
+            writers_are_done: is_writer && self.saves.writers_are_done(node),
         };
         self.saves.notify(node, &event)?;
         // What was journalled before the end of the mount is published by it, but nothing later is.
@@ -402,7 +402,7 @@ impl Writing<'_> {
         let by_writer = *self.handle.has_joined.lock();
         let event = Event::Fsync {
             by_writer,
-            is_let_go: !by_writer && self.saves.is_let_go(node),
+            writers_are_done: !by_writer && self.saves.writers_are_done(node),
         };
         self.saves.notify(node, &event)?;
         writeback.sync(Some((target.volume(), &target.core)))?;

@@ -5,14 +5,14 @@ use super::*;
 /// An event, and what the file holds at that moment.
 fn parse_step(step: &str) -> (Event, Option<Contents>) {
     let (event, contents) = step.split_once(':').unwrap_or((step, ""));
-    let closed = |by_opener, is_read_write, is_let_go| Event::Closed {
+    let closed = |by_opener, is_read_write, writers_are_done| Event::Closed {
         by_opener,
         is_read_write,
-        is_let_go,
+        writers_are_done,
     };
     let fsync = |by_writer| Event::Fsync {
         by_writer,
-        is_let_go: !by_writer,
+        writers_are_done: !by_writer,
     };
     let event = match event {
         "write" => Event::Changed { reshapes: false },
@@ -29,9 +29,15 @@ fn parse_step(step: &str) -> (Event, Option<Contents>) {
         "child_closes" => closed(false, false, false),
         "fsync" => fsync(true),
         "reader_fsyncs" => fsync(false),
-        "sync" => Event::Sync { is_let_go: false },
-        "lapse" => Event::Sync { is_let_go: true },
-        "rename" => Event::Renamed { is_let_go: true },
+        "sync" => Event::Sync {
+            writers_are_done: false,
+        },
+        "lapse" => Event::Sync {
+            writers_are_done: true,
+        },
+        "rename" => Event::Renamed {
+            writers_are_done: true,
+        },
         "release" => Event::Released,
         other => panic!("no event is called {other}"),
     };
@@ -138,7 +144,7 @@ fn whole_and_flawed_files_follow_the_same_rules_on_every_mount() {
 }
 
 #[test]
-fn holes_become_zeros_only_when_the_writers_have_let_go() {
+fn holes_become_zeros_only_when_the_writers_are_done() {
     let rows = [
         ("close:holes", "provisional"),
         ("close:sized", "provisional"),

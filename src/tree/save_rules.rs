@@ -15,11 +15,12 @@
 //!    expected: if the file is empty, has only had its size set, is a correct header alone, or is
 //!    a TIFF with too few pages that was opened read-write.
 //! 5. *Holes* are voxels that a file of full size has not had written. They become zeros once
-//!    the writers have let go of the file in the ordinary way. After an [`Interruption`], and
+//!    the writers have closed and unmapped it in the ordinary way. After an [`Interruption`], and
 //!    always on a shared mount, a save with holes is invalid.
 //! 6. The writer's `fsync` stores the written voxels of a save with holes, except on a shared
 //!    mount. It fails if the file is complete and wrong, and succeeds if it is merely unfinished,
-//!    since `dd oflag=dsync` syncs after every block.
+//!    since `dd oflag=dsync` syncs after every block. It stores nothing of an unfinished file,
+//!    which may yet prove wrong, or of one with holes that has to be decoded.
 //! 7. At the last release an invalid save is kept and reported, and an empty one is ignored.
 //! 8. The draft then lingers, and an `open` without `O_TRUNC` continues it.
 //! 9. A save of nothing but holes stays provisional while it lingers. `tifffile.memmap` closes such
@@ -71,7 +72,7 @@ pub(super) enum Interruption {
     Unmounted,
 }
 
-/// `is_let_go` says that no writer is known to have the file open or mapped any longer.
+/// `writers_are_done` says that no writer is known to have the file open or mapped any longer.
 #[derive(Clone, Debug)]
 pub(super) enum Event {
     /// Bytes were written, or the size was set. `reshapes` if that changed the header or the size.
@@ -85,19 +86,19 @@ pub(super) enum Event {
     Closed {
         by_opener: bool,
         is_read_write: bool,
-        is_let_go: bool,
+        writers_are_done: bool,
     },
     Fsync {
         by_writer: bool,
-        is_let_go: bool,
+        writers_are_done: bool,
     },
     /// The whole mount is synced.
     Sync {
-        is_let_go: bool,
+        writers_are_done: bool,
     },
     /// A scratch file takes the name of a slice.
     Renamed {
-        is_let_go: bool,
+        writers_are_done: bool,
     },
     /// The last writing handle is gone.
     Released,
@@ -145,16 +146,16 @@ impl Contents {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Nothing,
-    /// Journal the file in place of its provisional entry.
+    /// Journal the file in place of its provisional commit.
     Journal(Extent),
-    /// Let its provisional entry be published.
+    /// Let its provisional commit be published.
     Confirm,
     Withdraw,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extent {
-    /// All its voxels, in an entry that can still be withdrawn.
+    /// All its voxels, in a commit that can still be withdrawn.
     Provisional,
     /// All its voxels, for good.
     Final,
@@ -203,12 +204,17 @@ impl Save {
                 }
                 step
             }
-            (Self::Placeholder, Event::Sync { is_let_go: true })
+            (
+                Self::Placeholder,
+                Event::Sync {
+                    writers_are_done: true,
+                },
+            )
             | (
                 Self::Placeholder,
                 Event::Fsync {
                     by_writer: false,
-                    is_let_go: true,
+                    writers_are_done: true,
                 },
             ) => Step::to(Self::Journalled { has_holes: true }, Action::Confirm),
             (Self::Placeholder, Event::Opened) => Step::to(Self::Reopened, Action::Withdraw),
@@ -297,12 +303,13 @@ impl Save {
             (_, Some(_)) => self.refuse(event, flaw, unwritten(interruption)),
             (
                 Event::Closed {
-                    is_let_go: true, ..
+                    writers_are_done: true,
+                    ..
                 }
                 | Event::Released,
                 None,
             ) if is_blank => Step::to(Self::Placeholder, Action::Journal(Extent::Provisional)),
-            (_, None) if event.is_let_go() => journal(true),
+            (_, None) if event.writers_are_done() => journal(true),
             (_, None) => Step::to(Self::Writing(None), Action::Withdraw),
         }
     }
@@ -418,12 +425,16 @@ impl Save {
 }
 
 impl Event {
-    fn is_let_go(&self) -> bool {
+    fn writers_are_done(&self) -> bool {
         match self {
-            Self::Closed { is_let_go, .. }
-            | Self::Fsync { is_let_go, .. }
-            | Self::Sync { is_let_go }
-            | Self::Renamed { is_let_go } => *is_let_go,
+            Self::Closed {
+                writers_are_done, ..
+            }
+            | Self::Fsync {
+                writers_are_done, ..
+            }
+            | Self::Sync { writers_are_done }
+            | Self::Renamed { writers_are_done } => *writers_are_done,
             Self::Released => true,
             _ => false,
         }
