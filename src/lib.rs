@@ -41,6 +41,7 @@ mod index;
 mod ingest;
 mod library;
 mod limits;
+mod random;
 mod storage;
 mod tree;
 mod view;

@@ -18,7 +18,6 @@ pub(crate) mod testing;
 mod zip;
 
 use std::fmt::Display;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{Seek, Write};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -31,6 +30,7 @@ use serde::{Deserialize, Serialize};
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::remote::fuzzing::fuzz;
 use crate::error::{Error, IoContext, Kind, Result, error, fail};
+use crate::random;
 pub(crate) use deadline::Deadline;
 pub(crate) use local::{LocalStorage, SharedSync};
 pub(crate) use location::{Access, Creation, Location};
@@ -265,7 +265,7 @@ pub(crate) fn retry_conflicts<T>(mut attempt: impl FnMut() -> Result<T>) -> Resu
             outcome => return outcome,
         }
         // An uneven pause keeps rivals from retrying in step.
-        let jitter = RandomState::new().hash_one(lost);
+        let jitter = random::number();
         std::thread::sleep(Duration::from_micros(jitter % (500 * lost)));
     }
 }

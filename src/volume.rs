@@ -48,7 +48,7 @@ pub(crate) use reading::{LentRows, Reading};
 pub(crate) use records::appending::claim_append;
 pub(crate) use records::claim::Claim;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
-pub(crate) use records::out::Records;
+pub(crate) use records::out::{OUT_RECORDS, Records};
 pub(crate) use workers::fan_out;
 pub(crate) use writing::{Commit, Held, NewCommit, Patch, WriteBack};
 

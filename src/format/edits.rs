@@ -18,7 +18,6 @@ mod geometry;
 mod record;
 mod stored;
 
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -99,7 +98,7 @@ impl EditsFolder {
                 "{address}: it is both SOURCE and --edits; give another DIR, or --rw to write to it"
             );
         }
-        if holds(&source, &own) || holds(&own, &source) {
+        if source.contains(&own) || own.contains(&source) {
             fail!(
                 Invalid,
                 "{address}: the edits and their source, {source}, must not lie one in the other; \
@@ -219,10 +218,6 @@ impl EditsFolder {
         }
         Ok(())
     }
-}
-
-fn holds(outer: &Location, inner: &Location) -> bool {
-    outer.endpoint == inner.endpoint && Path::new(&inner.address).starts_with(&outer.address)
 }
 
 /// A folder of edits and its original. Paths are relative to both.

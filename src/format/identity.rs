@@ -16,7 +16,6 @@
 #[cfg(test)]
 mod tests;
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +25,7 @@ use super::metadata::{below, parent};
 use super::{Array, json};
 use crate::error::{Kind, Result};
 use crate::index::Position;
+use crate::random;
 use crate::storage::{Creation, Fetched, Location, Stat, Storage, Version, join};
 
 const CREATION_ID: &str = ".slicefs/creation.json";
@@ -286,7 +286,7 @@ pub(crate) fn record_creation(storage: &dyn Storage, directory: &str) -> Result<
 }
 
 pub(super) fn random_id() -> String {
-    format!("{:016x}", RandomState::new().hash_one(SystemTime::now()))
+    format!("{:016x}", random::number())
 }
 
 fn write_creation_id(storage: &dyn Storage, directory: &str) -> Result<()> {

@@ -295,12 +295,7 @@ impl Destination {
     fn check_spares(&self, deleted: &str, inputs: &[Location]) -> Result<()> {
         let deleted = self.storage.location(deleted)?;
         for input in inputs {
-            if input.endpoint == deleted.endpoint
-                && let Some(rest) = input
-                    .address
-                    .strip_prefix(deleted.address.trim_end_matches('/'))
-                && (rest.is_empty() || rest.starts_with('/'))
-            {
+            if deleted.contains(input) {
                 fail!(
                     Invalid,
                     "{input}: --overwrite would delete it, as it lies in DEST; move it out, or \

@@ -1,6 +1,7 @@
 //! What tells one place in storage from another: where it is, who owns it, and when it was made.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,11 @@ impl Location {
         let mut settings = Settings::from_environment();
         settings.endpoint = Endpoint::Recorded(self.endpoint.clone());
         super::open_with(&self.address, &settings)
+    }
+
+    /// Whether `other` is this place, or lies within it.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint && Path::new(&other.address).starts_with(&self.address)
     }
 }
 
@@ -55,4 +61,33 @@ pub(crate) struct Access {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) mode: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Location;
+
+    #[test]
+    fn a_location_contains_whole_names_on_its_own_server() {
+        let at = |address: &str| Location {
+            address: address.into(),
+            endpoint: None,
+        };
+        for (outer, inner, expected) in [
+            ("/a/b", "/a/b", true),
+            ("/a/b", "/a/b/c", true),
+            ("/", "/a", true),
+            ("s3://bucket/", "s3://bucket/a", true),
+            ("/a/b", "/a/bc", false),
+            ("/a/b", "/a", false),
+            ("s3://bucket", "s3://bucket2/a", false),
+        ] {
+            assert_eq!(at(outer).contains(&at(inner)), expected, "{outer} {inner}");
+        }
+        let elsewhere = Location {
+            endpoint: Some("http://localhost:9000".into()),
+            ..at("s3://bucket/a")
+        };
+        assert!(!at("s3://bucket").contains(&elsewhere));
+    }
 }

@@ -1,6 +1,5 @@
 //! Whether a source can be read and written, and whether its layers of chunks fit the cache.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use super::file_system::FileSystem;
 use crate::error::Result;
 use crate::format::{Array, Description, Node, Source};
 use crate::index::Position;
+use crate::random;
 use crate::storage::join;
 
 /// A plate has thousands of datasets that are all alike.
@@ -117,10 +117,7 @@ fn check_writing(report: &mut Report, subject: &str, array: &dyn Array) {
         return report.failure(subject, format!("it cannot be written: {reason}"), EDITS);
     }
     // Only trying shows what a bucket lets these credentials do.
-    let name = format!(
-        ".slicefs-probe-{:x}",
-        RandomState::new().hash_one(directory)
-    );
+    let name = format!(".slicefs-probe-{:x}", random::number());
     let scratch = join(directory, &name);
     if let Err(error) = storage.put_if(&scratch, None, b"probe") {
         return report.failure(subject, error, EDITS);

@@ -27,7 +27,7 @@ const ABSENT: [u64; 2] = [u64::MAX; 2];
 type Index = Vec<[u64; 2]>;
 
 /// How a shard is divided, and where and how its index is stored.
-struct Layout {
+struct ShardLayout {
     /// Inner chunks in a shard, with axes as the codec sees them.
     grid: Grid,
     index_chain: Chain,
@@ -35,7 +35,7 @@ struct Layout {
     index_first: bool,
 }
 
-impl Layout {
+impl ShardLayout {
     fn new(codec: &Codec, shape: &[u64]) -> Result<Self> {
         codec.check_settings(&["chunk_shape", "codecs", "index_codecs", "index_location"])?;
         let divides = |inner: &Position| {
@@ -163,7 +163,7 @@ type Found = (Version, Result<Arc<Loaded>>);
 
 /// Shards that are stored objects, and so are read and rebuilt by inner chunk.
 pub(super) struct Shards {
-    layout: Layout,
+    layout: ShardLayout,
     /// The dataset's axis for each of the codec's; transposing before sharding reorders them.
     order: Vec<usize>,
     /// The dataset's inner chunks, by shard.
@@ -198,7 +198,7 @@ impl Shards {
                 .map(|axis| order[axis])
                 .collect();
         }
-        let layout = Layout::new(
+        let layout = ShardLayout::new(
             sharding,
             &order.iter().map(|&axis| outer[axis]).collect::<Position>(),
         )?;
@@ -400,14 +400,14 @@ impl Shards {
 
 /// A shard that is coded as one chunk, because it lies inside another or is itself compressed.
 pub(super) struct WholeShard {
-    layout: Layout,
+    layout: ShardLayout,
     pub(super) inner: Chain,
     fill: Vec<u8>,
 }
 
 impl WholeShard {
     pub(super) fn new(codec: &Codec, shape: &[u64], dtype: Dtype, fill: &[u8]) -> Result<Self> {
-        let layout = Layout::new(codec, shape)?;
+        let layout = ShardLayout::new(codec, shape)?;
         let inner = Chain::new(
             &Codec::list(&codec.settings["codecs"]),
             &layout.grid.cell,

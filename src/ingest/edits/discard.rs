@@ -13,9 +13,7 @@ use crate::format::{Array, Node, Source};
 use crate::index::{Lattice, Placement, Position, Region};
 use crate::storage::{is_within, join, retry_conflicts};
 use crate::volume::marks::{self, Announcement, Boxes, Refresh};
-use crate::volume::{Engine, Settings, fan_out};
-
-const OUT_RECORDS: &str = ".slicefs/out";
+use crate::volume::{Engine, OUT_RECORDS, Settings, fan_out};
 
 /// Discards the edits of every dataset at or below `path`, and says how many datasets had any.
 ///

@@ -3,7 +3,6 @@
 //! A request that a bucket refuses gets two more chances. A read is first sent without credentials,
 //! so that bad ones never keep public data out of reach. Then the credentials are renewed.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -21,6 +20,7 @@ use super::credentials::{Credentials, Grant, Secret};
 use super::failure::Failure;
 use super::transport::{Transport, header};
 use crate::error::{Error, Result, error};
+use crate::random;
 use crate::storage::{Version, join};
 
 /// What is escaped in a query, and with `/` left out, in a path.
@@ -247,7 +247,7 @@ impl Client {
         // Google keeps public objects in a cache for an hour, under their URLs. A URL that has a
         // query already may be signed, and is then neither cached nor ours to change.
         if is_google && request.is_read() && url.query().is_none() {
-            let unique = RandomState::new().hash_one(request.key);
+            let unique = random::number();
             url.set_query(Some(&format!("slicefs={unique:016x}")));
         }
         let body = request

@@ -3,7 +3,6 @@
 //! A request waits on its caller's thread and on a connection of its own. Nothing here is rationed,
 //! so requests that stall never hold up others.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -21,6 +20,7 @@ use tokio::runtime::Runtime;
 
 use super::failure::{Failure, root_cause};
 use crate::error::{Error, IoContext, Result, error};
+use crate::random;
 use crate::storage::deadline::DeadlineWatch;
 use crate::storage::settings::Settings;
 
@@ -160,7 +160,7 @@ impl Transport {
                 return Err(failure);
             }
             // Between a half and the whole of the pause, so that clients do not retry in step.
-            let share = 0.5 + (RandomState::new().hash_one(spent) % 512) as f64 / 1024.0;
+            let share = 0.5 + (random::number() % 512) as f64 / 1024.0;
             tokio::time::sleep(pause.mul_f64(share).max(failure.retry_after).min(left)).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
         }

@@ -3,7 +3,6 @@
 //! The replacement is stored as the old object was: with its `Content-Encoding`, its other headers
 //! and its ACL. Before the first upload, a scratch object shows whether the server honours conditions.
 
-use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
@@ -22,6 +21,7 @@ use super::transport::header;
 use super::{RemoteStorage, staging};
 use crate::error::{IoContext, Kind, Result, error, fail};
 use crate::limits::MAX_UPLOAD_BYTES;
+use crate::random;
 use crate::storage::{Part, Receipt, Replacement, Storage, Version, conflict, join};
 
 pub(super) const PROBE_PREFIX: &str = ".slicefs-probe-";
@@ -203,7 +203,7 @@ impl Uploader {
 fn probe_conditions(storage: &RemoteStorage, bucket: &Bucket, key: &str) -> Result<Conditions> {
     let client = &storage.client;
     let folder = key.rsplit_once('/').map_or("", |(folder, _)| folder);
-    let name = format!("{PROBE_PREFIX}{:x}", RandomState::new().hash_one(key));
+    let name = format!("{PROBE_PREFIX}{:x}", random::number());
     let scratch = join(folder, &name);
     let body = Body::new("probe".into());
     let is_taken = |condition: Condition| {

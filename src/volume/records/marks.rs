@@ -17,7 +17,6 @@
 //!    again afterwards, and then posts its note late.
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,6 +27,7 @@ use super::note::{self, OpenNote};
 use crate::error::{Kind, Result};
 use crate::format::Array;
 use crate::index::Region;
+use crate::random;
 use crate::storage::{Part, Storage, join};
 use crate::volume::fan_out;
 
@@ -314,7 +314,7 @@ fn claim(finer: &dyn Array, is_part: bool) -> Result<(Claim, bool)> {
         }
         drop(ours);
         // An uneven pause keeps two rivals from trying again in step.
-        let random = RandomState::new().hash_one(began);
+        let random = random::number();
         std::thread::sleep(Duration::from_millis(20 + random % 256));
     }
 }

@@ -5,7 +5,6 @@
 //! never changes again, so whoever has dealt with it can delete it without a condition.
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{IoContext, Kind, Result, fail};
 use crate::index::{Position, Region};
+use crate::random;
 use crate::storage::{Part, Storage, join};
 use crate::volume::fan_out;
 use crate::volume::host::Process;
@@ -66,7 +66,7 @@ impl OpenNote {
             .elapsed()
             .unwrap_or_default()
             .as_secs();
-        let random = RandomState::new().hash_one(std::process::id());
+        let random = random::number();
         let name = format!("{:08x}{random:016x}", seconds as u32);
         OPEN_HERE.lock().insert(name.clone());
         let corners = |region: &Region| (region.start.clone(), region.end.clone());

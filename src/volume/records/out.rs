@@ -18,6 +18,8 @@ use crate::format::Array;
 use crate::index::{Grid, Position, Region};
 use crate::storage::{Storage, join};
 
+/// The folder, within a dataset's, that holds the records of every `out` name.
+pub(crate) const OUT_RECORDS: &str = ".slicefs/out";
 /// Remote directories that cannot hold more records than this are listed instead of probed.
 const MAX_LISTED: u64 = 1 << 17;
 /// Of how many `out` names, beyond those in use, the listings are kept.
@@ -76,7 +78,7 @@ impl OutFolders {
             }
             let records = Arc::new(Records {
                 storage: array.storage().clone(),
-                directory: join(array.directory(), &format!(".slicefs/out/{name}/v1")),
+                directory: join(array.directory(), &format!("{OUT_RECORDS}/{name}/v1")),
                 refresh: self.refresh,
                 trusted_since: self.trusted_since.clone(),
                 shape: Mutex::default(),

@@ -210,13 +210,8 @@ impl<'a> Recovery<'a> {
             fail!(Stale, "{address} {verb} made anew after this write");
         }
 
-        let is_in_own = |location: &Location| match &self.own {
-            Some(own) => {
-                own.endpoint == location.endpoint
-                    && Path::new(&location.address).starts_with(&own.address)
-            }
-            None => true,
-        };
+        let is_in_own =
+            |location: &Location| self.own.as_ref().is_none_or(|own| own.contains(location));
         let is_own = is_in_own(&origin.source.location()?);
         let dataset = self.engine.watched_dataset(origin, &array);
         if is_own || is_in_own(dataset.metadata.identified().1.location()) {
