@@ -32,6 +32,7 @@ impl<'a> Comparison<'a> {
         let sample = self.check_type()?;
         self.check_shape()?;
         self.check_page_order()?;
+        self.check_page_names()?;
         self.check_orientation()?;
         Ok(Recoding {
             sample,
@@ -89,10 +90,12 @@ impl<'a> Comparison<'a> {
                 "the file has one bit a pixel, not {wanted}; save it as {wanted}"
             ),
             (found, wanted, _) if found == wanted => Ok(SampleChange::None),
+            // Converting a file from an `ids` view would store its small numbers in place of the ids.
             (found, wanted, _) => fail!(
                 Invalid,
-                "the file holds {found}, not {wanted}; save it as {wanted}, or through an \
-                 as_{found} view"
+                "the file holds {found}, not {wanted}; save it into the folder that it was opened \
+                 from, with its ids or as_ term. Only if it holds the dataset's own values, save \
+                 it as {wanted}, or through an as_{found} view"
             ),
         }
     }
@@ -155,12 +158,52 @@ impl<'a> Comparison<'a> {
     }
 
     fn wrong_shape(&self) -> Error {
+        let order = match self.wanted_page_axes()[..] {
+            [] | [_] => String::new(),
+            ref names => format!(", with the axes {}", spelt(names)),
+        };
         error!(
             Invalid,
-            "the file has shape {:?}, not {:?}; save the whole image at its own size",
+            "the file has shape {:?}, not {:?}; save the whole image at its own size{order}",
             self.found.shape,
             self.wanted.file_shape()
         )
+    }
+
+    /// The axes that the pages of a hyperstack run through, slowest first. Other formats have none.
+    fn wanted_page_axes(&self) -> Vec<&'static str> {
+        if self.rules.pages != Pages::Hyperstack {
+            return Vec::new();
+        }
+        let contents = self.wanted;
+        let lengths = [
+            contents.frame_count(),
+            contents.depth(),
+            contents.channel_count(),
+        ];
+        let axes = ["t", "z", "c"].into_iter().zip(lengths);
+        axes.filter_map(|(name, len)| (len != 1).then_some(name))
+            .collect()
+    }
+
+    /// Programs make up names for axes that they were told nothing about. So another name is no
+    /// fault, unless it puts an axis in the place of one that is as long.
+    fn check_page_names(&self) -> Result<()> {
+        let (lengths, _) = self.found.split_shape();
+        let wanted = self.wanted_page_axes();
+        if !self.found.named_axes || lengths.len() != 2 || wanted.len() != 2 {
+            return Ok(());
+        }
+        let found = [0, 1].map(|axis| self.found.axes[axis].name.as_str());
+        if lengths[0] == lengths[1] && (found[0] == wanted[1] || found[1] == wanted[0]) {
+            fail!(
+                Invalid,
+                "the file says that its axes are {}; save it with the axes {}, in that order",
+                spelt(&found),
+                spelt(&wanted)
+            );
+        }
+        Ok(())
     }
 
     /// Where lengths are equal, the shape does not show that two axes have changed places.
@@ -231,6 +274,11 @@ impl<'a> Comparison<'a> {
         }
         Ok(())
     }
+}
+
+/// Such as `ZCYX`, as tifffile takes it.
+fn spelt(page_axes: &[&str]) -> String {
+    format!("{}YX", page_axes.concat().to_uppercase())
 }
 
 /// Axes of length 1 move no voxel, and programs add and drop them freely.
