@@ -47,6 +47,7 @@ enum Action {
         #[command(flatten)]
         folder: Named,
         /// A group, a dataset, or a view or file of one, as in a mount [default: everything]
+        #[arg(value_parser = parse_path)]
         path: Option<String>,
     },
     /// Store the edits in the source, and empty DIR
@@ -66,6 +67,14 @@ struct Named {
     /// The source's URL with the password or query that it needs, which DIR does not record
     #[arg(long, value_name = "URL")]
     source: Option<String>,
+}
+
+/// An unset shell variable must not discard everything.
+fn parse_path(text: &str) -> Result<String> {
+    if text.is_empty() {
+        fail!(Usage, "PATH is empty; leave it out to discard all edits");
+    }
+    Ok(text.to_owned())
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {

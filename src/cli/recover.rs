@@ -77,9 +77,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     match policy {
         _ if holds_nothing => return Ok(ExitCode::SUCCESS),
         Held::Discard if overtaken.is_empty() => return Ok(ExitCode::SUCCESS),
-        Held::Apply => {
-            complain("what is still held cannot be applied; `slicefs recover --discard` deletes it")
-        }
+        Held::Apply => complain(
+            "what is still held cannot be applied; if its store or folder of edits was moved, put \
+             that back and run `slicefs recover`; otherwise `slicefs recover --discard` deletes it",
+        ),
         Held::Keep | Held::Discard => complain(
             "some writes are held back; run again with --apply to publish them, or --discard to delete them",
         ),

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 
 use super::metadata::{below, parent, pyramid};
 use super::{Array, Node, Place, Source};
-use crate::error::{Kind, Result, fail};
+use crate::error::{Kind, Result, error, fail};
 use crate::limits::MAX_NESTING;
 use crate::storage::{self, Deadline, Location, Storage, join};
 use array::EditedArray;
@@ -36,6 +36,7 @@ pub(crate) use stored::StoredEdits;
 
 /// How many folders of edits may lie one over another.
 const MOST_STACKED: usize = 8;
+const IF_MOVED: &str = "if the source has moved, correct \"address\" in DIR/slicefs-edits.json";
 
 /// The record leaves out a URL's password and query. So a process that was given them opens the
 /// same folder again, as recovery does, with the original that it has.
@@ -112,7 +113,7 @@ impl EditsFolder {
         if !record.is_of(&source) {
             fail!(
                 Invalid,
-                "{address}: it holds the edits of {}, not of {source}; give another DIR",
+                "{address}: it holds the edits of {}, not of {source}; {IF_MOVED}; otherwise give another DIR",
                 record.source
             );
         }
@@ -204,7 +205,10 @@ impl EditsFolder {
                 "it is {source}, but the environment leads to {found}; set the bucket's endpoint"
             );
         }
-        Source::open_in(storage, key, depth + 1)
+        Source::open_in(storage, key, depth + 1).map_err(|error| match error.kind() {
+            Kind::NotFound => error!(NotFound, "{error}; {IF_MOVED}"),
+            _ => error,
+        })
     }
 
     /// Without the folder its datasets would show unedited, and writes would go astray.

@@ -34,7 +34,7 @@ impl Edited {
         let Some(stored) = StoredEdits::open(folder.storage(), &folder.key_of(path))? else {
             return Ok(None);
         };
-        if stored.objects()?.is_empty() {
+        if stored.is_empty()? {
             return Ok(None);
         }
         let array = match source.node(path)? {

@@ -1,5 +1,7 @@
 //! The file that makes a folder one of edits, and names their source.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Kind, Result, error, fail};
@@ -34,8 +36,21 @@ impl Record {
                 "{address}: it has version {version}; use the slicefs that wrote it"
             );
         }
-        serde_json::from_value(document)
-            .map_err(|cause| error!(Corrupt, "{address}: {cause}; repair or restore it"))
+        let mut record: Self = serde_json::from_value(document)
+            .map_err(|cause| error!(Corrupt, "{address}: {cause}; repair or restore it"))?;
+        // Only someone who corrects the record by hand writes a relative path.
+        let source = &mut record.source.address;
+        if !source.starts_with('/') && !source.starts_with("file:") && !source.contains("://") {
+            if storage.is_remote() {
+                fail!(
+                    Corrupt,
+                    "{address}: its address is relative; write the whole URL or path"
+                );
+            }
+            let path = Path::new(&storage.location(folder)?.address).join(&source);
+            *source = path.canonicalize().unwrap_or(path).display().to_string();
+        }
+        Ok(Some(record))
     }
 
     /// The folder's record. An empty or missing folder gets one for `source`.

@@ -61,7 +61,7 @@ impl StoredEdits {
         if let Some(stored) = Self::open(storage, directory)? {
             match stored.geometry.misfit(original) {
                 None => geometry.chunks_per_shard = stored.geometry.chunks_per_shard,
-                Some(_) if stored.objects()?.is_empty() => {}
+                Some(_) if stored.remove_if_empty()? => {}
                 Some(change) => fail!(
                     Stale,
                     "{}: these edits no longer fit {}: {change}; restore that, or discard the edits",
@@ -208,8 +208,34 @@ impl StoredEdits {
         Ok(version)
     }
 
+    /// Whether no voxel is edited.
+    pub(crate) fn is_empty(&self) -> Result<bool> {
+        for object in self.objects()? {
+            if self.holds_chunks(&object)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Deletes the shards if all are empty, and says whether they were. With another geometry they
+    /// would read as damaged.
+    fn remove_if_empty(&self) -> Result<bool> {
+        if !self.is_empty()? {
+            return Ok(false);
+        }
+        for object in self.objects()? {
+            // A bucket deletes on no condition, so each shard is looked at again just before.
+            if self.holds_chunks(&object)? {
+                return Ok(false);
+            }
+            self.delete(&object)?;
+        }
+        Ok(true)
+    }
+
     /// False for a shard that was cleared and could not be deleted.
-    pub(crate) fn holds_chunks(&self, object: &[u64]) -> Result<bool> {
+    fn holds_chunks(&self, object: &[u64]) -> Result<bool> {
         for chunks in self.chunks_of(object).chunks(self.group_len()) {
             let stored = self.fetch(object, chunks)?;
             if !stored.chunks.iter().all(|chunk| matches!(chunk, Ok(None))) {
@@ -251,7 +277,7 @@ impl StoredEdits {
             if fits && theirs.grid == ours.grid {
                 return Ok(None);
             }
-            if !fits && !Self::new(place.clone(), stored)?.objects()?.is_empty() {
+            if !fits && !Self::new(place.clone(), stored)?.remove_if_empty()? {
                 let cause = error!(Stale, "it is for another shape or type of the source");
                 return Err(in_file(cause));
             }

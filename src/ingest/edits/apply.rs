@@ -33,15 +33,21 @@ pub(crate) fn apply_edits(
     for path in folder.edited_paths()? {
         datasets.extend(Edited::open(folder, &source, &path)?);
     }
-    for Edited { original, .. } in &datasets {
+    for Edited {
+        array, original, ..
+    } in &datasets
+    {
         let own = original.read_only_reason().map(str::to_owned);
         if let Some(reason) = own.or_else(|| original.storage().write_refusal(original.directory()))
         {
+            // The advice that follows the cause is for those who mount the source.
+            let cause = reason.split_once("; ").map_or(&*reason, |(cause, _)| cause);
             fail!(
                 ReadOnly,
-                "{}: nothing is applied, because it is read-only ({reason}); \
-                 `slicefs import` makes a new store from the edits",
-                original.address()
+                "{}: nothing is applied, because it is read-only ({cause}); \
+                 `slicefs import {} new.zarr` makes a new store with the edits in it",
+                original.address(),
+                array.address()
             );
         }
     }

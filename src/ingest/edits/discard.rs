@@ -155,12 +155,7 @@ fn has_edits(array: &dyn Array) -> Result<bool> {
     let Some(stored) = StoredEdits::open(array.storage(), array.directory())? else {
         return Ok(false);
     };
-    for object in stored.objects()? {
-        if stored.holds_chunks(&object)? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    Ok(!stored.is_empty()?)
 }
 
 /// Two levels without edits are the source's own, so the coarser lacks nothing of the finer.

@@ -180,7 +180,10 @@ impl<'a> Recovery<'a> {
 
     /// Finds the dataset that `entry` describes.
     fn open(&self, entry: &DatasetEntry) -> Result<Found> {
-        let (origin, array) = find(entry)?;
+        let (origin, array) = find(entry).map_err(|error| match error.kind() {
+            Kind::NotFound => error!(NotFound, "{error}; if it was moved, put it back"),
+            _ => error,
+        })?;
         array.sink()?;
         let address = array.address();
         let continuity = match &entry.identity {
