@@ -96,12 +96,8 @@ impl Destination {
         let new_format = design.format.or(kept).unwrap_or(design.default_format());
         if design.format.or(kept).is_none()
             && let Some((_, ending)) = named.root.to_ascii_lowercase().rsplit_once('.')
-            && Format::all().any(|format| format.ending == Some(ending))
         {
-            log::warn!(
-                "{}: its name does not choose the format; give --format {ending} for that",
-                named.address()
-            );
+            warn_of_ending(&named.address(), ending);
         }
         let Some(name) = design
             .layer
@@ -433,4 +429,19 @@ fn read_record(storage: &dyn Storage, root: &str) -> Result<Option<Record>> {
             storage.address(&key)
         )
     })
+}
+
+/// A name can promise another format than the one that is made, or a single file.
+fn warn_of_ending(address: &str, ending: &str) {
+    const OF_FILES: &str = "tif tiff btf h5 hdf hdf5 ims mrc mrcs nii gz nrrd mha npy png raw";
+    if Format::all().any(|format| format.ending == Some(ending)) {
+        log::warn!(
+            "{address}: its name does not choose the format; give --format {ending} for that"
+        );
+    } else if OF_FILES.split(' ').any(|known| known == ending) {
+        log::warn!(
+            "{address}: its name does not choose the format, and it becomes a folder of chunks; \
+             for one file, use `slicefs cat SOURCE DATASET/volume.tif > FILE`"
+        );
+    }
 }

@@ -48,8 +48,18 @@ fn nearest_example(text: &str) -> (&'static str, f64) {
     best(layouts.chain(EXAMPLES.split(' ')), score).unwrap_or((CROP, 0.0))
 }
 
+/// `z_1..4` for `z_1-4`.
+fn with_dots(text: &str) -> Option<String> {
+    let (start, stop) = text.rsplit_once('-')?;
+    let range = format!("{start}..{stop}");
+    term::recognise(&range).map(|_| range)
+}
+
 /// A valid term to offer for one that does not parse.
 pub(super) fn nearest_term(text: &str) -> String {
+    if let Some(range) = with_dots(text) {
+        return range;
+    }
     let (example, score) = nearest_example(text);
     let last_word = text.rsplit('_').next().unwrap_or_default();
     let type_names = Dtype::ALL.into_iter().map(Dtype::name);

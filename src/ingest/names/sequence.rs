@@ -3,7 +3,7 @@
 //! Names that seem to mean more than that, such as channels or a grid, are refused, because
 //! stacking them along z would give a wrong image without a word.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Arrangement, Numbered, Token, decimal, gaps, tokens};
 use crate::error::{Result, fail};
@@ -90,6 +90,19 @@ impl Stems {
         let tokens = self.tokens[file].iter();
         tokens.filter(|token| matches!(token, Token::Text(_)))
     }
+
+    /// The first file that is worded unlike the rest, if more than half are worded alike.
+    fn stray(&self, order: &[usize]) -> Option<usize> {
+        let mut counts = BTreeMap::<Vec<&Token>, usize>::new();
+        for &file in order {
+            *counts.entry(self.wording(file).collect()).or_default() += 1;
+        }
+        let (usual, _) = counts
+            .into_iter()
+            .find(|(_, count)| 2 * count > order.len())?;
+        let is_unusual = |file: &usize| !self.wording(*file).eq(usual.iter().copied());
+        order.iter().copied().find(is_unusual)
+    }
 }
 
 /// The number around the last point of `stem`, if a digit follows that.
@@ -125,10 +138,14 @@ pub(in crate::ingest) fn in_sequence(names: &[String]) -> Result<Arrangement> {
     }
     let all_follow = |words: &[&str]| counters.iter().all(|&field| stems.follows(field, words));
     if all_follow(&["c", "ch", "channel"]) || stems.form_a_grid(&varying) {
+        let stray = match stems.stray(&order) {
+            Some(file) => format!("move {} away if it is no section, or ", names[file]),
+            None => String::new(),
+        };
         fail!(
             Invalid,
-            "the names from {first} to {last} do not simply count sections; say what they mean \
-             with --pattern, such as 't{{t}}_c{{c}}_z{{z}}'"
+            "the names from {first} to {last} do not simply count sections; {stray}say what they \
+             mean with --pattern, such as 't{{t}}_c{{c}}_z{{z}}'"
         );
     }
 
