@@ -76,6 +76,41 @@ def test_a_folder_that_is_not_for_this_source_is_refused(tmp_path, edited):
     assert "version 2" in slicefs("info", edited.edits, status=1).stderr
 
 
+def test_an_empty_path_discards_nothing(edited):
+    assert "PATH is empty" in slicefs("edits", "discard", edited.edits, "", status=2).stderr
+    edited.check()
+    slicefs("edits", "discard", edited.edits)
+    assert changed_voxels(edited.edits) == 0
+
+
+def test_edits_go_on_with_a_source_that_has_moved(tmp_path, edited):
+    project = tmp_path / "project"
+    project.mkdir()
+    store, edits = (place.rename(project / place.name) for place in [edited.store, edited.edits])
+    for command in [["run", store, "--edits", edits, "--", "true"], ["edits", "list", edits]]:
+        assert 'correct "address" in DIR/slicefs-edits.json' in slicefs(*command, status=1).stderr
+    amend(edits / "slicefs-edits.json", lambda it: it["source"].update(address="../a.zarr"))
+    project = project.rename(tmp_path / "moved again")
+    slicefs("run", project / "a.zarr", "--edits", project / "mine", "--", "true")
+    assert listing(project / "mine")["source"] == str(project / "a.zarr")
+    assert_shows(project / "mine", "0", edited.model)
+
+
+def test_recovery_asks_for_a_moved_folder_before_it_offers_to_discard(tmp_path, mount, edited):
+    mounted = mount(edited.store, "--edits", edited.edits)
+    with open(edited.edits / "0/slicefs-edits.zarr/c.0.0.0.0.__lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        paint(mounted / "0", edited.model, np.s_[2, :3, :3])
+        away = edited.edits.rename(tmp_path / "away")
+        mounted.destroy()
+    assert "put it back" in slicefs("recover", status=1).stdout
+    advice = slicefs("recover", "--apply", status=1).stderr
+    assert advice.index("put that back") < advice.index("--discard")
+    away.rename(edited.edits)
+    slicefs("recover")
+    edited.check()
+
+
 def test_a_source_of_another_shape_or_type_is_named_and_a_grown_one_goes_on(tmp_path, mount, edited):
     dataset, kept = edited.store / "0", tmp_path / "kept"
     dataset.rename(kept)

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import google_crc32c
 import h5py
@@ -16,7 +18,7 @@ from support import stores
 from support.edits import assert_shows, changed_voxels, listing, paint, size_of, stored_edits
 from support.file_server import serve_files
 from support.formats import amend, snapshot, volume
-from support.harness import PROJECT, read_volume, slicefs
+from support.harness import PROJECT, Mount, read_volume, slicefs
 from support.servers import upload
 from support.stores import FORMATS, info_of, load, make_precomputed, make_wkw, make_zarr3, read
 from support.views import assert_same
@@ -85,8 +87,13 @@ def test_sources_that_cannot_be_written_are_edited(tmp_path, mount):
     for path, model in models.items():
         assert_shows(edits, path, model)
     assert changed_voxels(edits) == 45 * len(models)
-    assert "slicefs import" in slicefs("edits", "apply", edits, status=1).stderr
-    assert snapshot(root) == before and changed_voxels(edits) == 45 * len(models)
+    for path in sorted(models):
+        message = slicefs("edits", "apply", edits, status=1).stderr
+        assert f"`slicefs import {edits / path} new.zarr`" in message and "--edits" not in message
+        assert changed_voxels(edits) == 45 * len(models)
+        slicefs("edits", "discard", edits, path)
+        del models[path]
+    assert snapshot(root) == before
 
 
 def test_every_type_is_stored_as_standard_zarr(tmp_path, mount):
@@ -235,6 +242,21 @@ def test_the_folder_and_the_source_may_be_buckets(tmp_path, mount, minio, proxy)
     assert_shows(source, "", model)
 
 
+def test_what_apply_leaves_in_a_bucket_does_not_bind_the_source(tmp_path, mount, minio, proxy):
+    model, source, edits = volume(), tmp_path / "a.zarr", "s3://private/rechunked"
+    for chunks, shards in [((4, 8, 8), None), ((2, 4, 4), (4, 8, 8))]:
+        make_zarr3(source / "0", model, chunks, shards)
+        mounted = mount(source, "--edits", edits)
+        assert_same(read_volume(mounted / "0"), model)
+        paint(mounted / "0", model, np.s_[1, :, 3:5])
+        mounted.unmount()
+        assert_shows(edits, "0", model)
+        slicefs("edits", "apply", edits)
+        assert_same(read(source / "0"), model)
+        assert listing(edits)["datasets"] == []
+        shutil.rmtree(source / "0")
+
+
 def test_a_small_edit_of_a_huge_shard_is_small(tmp_path, mount):
     source, edits = tmp_path / "a.zarr", tmp_path / "mine"
     slicefs("create", source, "--shape", "1024,1024,1024", "--chunks", 64, "--shards", 1024, "--codec", "none")
@@ -303,16 +325,23 @@ def test_refreshed_levels_live_in_the_folder_and_follow_a_discard(tmp_path, moun
     assert not is_stale(source) and not is_stale(edits) and changed_voxels(edits) == 0
 
 
+@pytest.fixture
+def public_mount():
+    """A mount point in a folder that other users can enter, as they cannot pytest's own."""
+    with tempfile.TemporaryDirectory(prefix="edits-") as folder:
+        os.chmod(folder, 0o755)
+        mounted = Mount(Path(folder, "mnt"))
+        yield mounted
+        mounted.destroy()
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-def test_a_shared_mount_lets_those_edit_who_may_write_the_store(tmp_path, mount):
-    model, edits = volume(), tmp_path / "mine"
-    source = make_zarr3(tmp_path / "a.zarr", model)
+def test_a_shared_mount_lets_those_edit_who_may_write_the_store(public_mount):
+    model, edits = volume(), public_mount.path.with_name("mine")
+    source = make_zarr3(public_mount.path.with_name("a.zarr"), model)
     os.chown(source, 1234, 1234)
-    closed = [folder for folder in [tmp_path, *tmp_path.parents] if not folder.stat().st_mode & 1]
-    for folder in closed:
-        folder.chmod(folder.stat().st_mode | 0o011)
     before = snapshot(source)
-    mounted = mount(source, "--edits", edits, "--share")
+    mounted = public_mount.start(source, "--edits", edits, "--share")
 
     def save(user, z):
         command = ["tee", mounted / f"z{z:04}.raw"]

@@ -45,6 +45,20 @@ def peak_memory(*arguments):
     return int(run("/usr/bin/time", "-f", "%M", BINARY, *arguments).stderr.split()[-1]) << 10
 
 
+def test_a_name_that_promises_another_format_is_warned_of(tmp_path, sections):
+    for name, advice in [("a.n5", "--format n5"), ("a.TIF", "slicefs cat"), ("a.h5", "slicefs cat")]:
+        assert advice in slicefs("import", sections, tmp_path / name).stderr
+        assert (tmp_path / name / "zarr.json").exists()
+    assert "its name" not in slicefs("import", sections, tmp_path / "a.zarr").stderr
+
+
+def test_a_stray_copy_among_the_sections_is_named(tmp_path, dest):
+    (tmp_path / "in").mkdir()
+    for name in ["1", "2", "2 - Copy", "3"]:
+        tifffile.imwrite(tmp_path / f"in/Coupe é {name}.TIF", VOLUME[0])
+    assert "move Coupe é 2 - Copy.TIF away" in refused(tmp_path / "in", dest)
+
+
 def test_corpus(corpus_stack, dest):
     pad = ["--pad"] if "samples" in corpus_stack else []
     slicefs("import", corpus_stack["root"] / corpus_stack["stack"], dest, *pad)

@@ -183,6 +183,32 @@ def test_pages_in_another_order_are_never_stored_as_they_come(scan):
     scan.finish_with_failure("volume.tif")
 
 
+@pytest.mark.parametrize(("axes", "own", "swapping"), [("czyx", "ZCYX", "TZYX"), ("tzyx", "TZYX", "ZCYX")])
+def test_named_axes_of_one_length_do_not_change_places(tmp_path, scan, axes, own, swapping):
+    scan, new = scan(shape=(3, 3, 6, 7), axes=axes), tmp_path / "new.tif"
+    for declared in [own, "TCYX", "ZYX", None]:
+        pages = scan.edit().swapaxes(0, 1) if axes == "czyx" else scan.edit()
+        pages = pages.reshape(9, 6, 7) if declared == "ZYX" else pages
+        options = {"ome": True, "metadata": {"axes": declared}} if declared else {}
+        tifffile.imwrite(new, pages, photometric="minisblack", **options)
+        run("cp", new, scan / "volume.ome.tif")
+        scan.check(declared)
+    tifffile.imwrite(scan / "volume.ome.tif", ~scan.voxels, photometric="minisblack", metadata={"axes": swapping})
+    scan.kept("volume.ome.tif", f"its axes are {swapping}; save it with the axes {own}")
+    scan.finish_with_failure("volume.ome.tif")
+
+
+def test_a_hyperstack_of_another_shape_is_told_the_order_of_the_axes(scan):
+    scan = scan(shape=(3, 4, 6, 7), axes="czyx")
+    # The lengths show which axis is which, whatever they are called.
+    pages = scan.edit().swapaxes(0, 1)
+    tifffile.imwrite(scan / "volume.ome.tif", pages, photometric="minisblack", metadata={"axes": "TZYX"})
+    scan.check()
+    tifffile.imwrite(scan / "volume.ome.tif", ~scan.voxels, photometric="minisblack", metadata={"axes": "CZYX"})
+    scan.kept("volume.ome.tif", "with the axes ZCYX")
+    scan.finish_with_failure("volume.ome.tif")
+
+
 def test_bytes_and_labels_come_back_from_mrc_tools(tmp_path, scan):
     scan = scan(dtype="uint8")
     by_mrcfile_mmap(scan / "volume.mrc", scan.edit())

@@ -73,6 +73,15 @@ def test_a_save_that_is_flushed_before_it_is_filled_keeps_the_large_ids(tmp_path
     assert_same(array[...], labels)
 
 
+def test_a_file_of_numbers_that_is_saved_beside_its_folder_is_sent_back_there(tmp_path, mount, labels):
+    array = store(tmp_path / "a.zarr", labels)
+    mounted = mount(tmp_path / "a.zarr", "--rw")
+    advice = "not uint64; save it into the folder that it was opened from, with its ids or as_ term"
+    assert_refused(mounted, "y_0..4/volume.npy", read_volume(mounted / "y_0..4+ids"), advice)
+    mounted.unmount(status=1)
+    assert_same(array[...], labels)
+
+
 def test_a_new_value_that_could_stand_for_several_is_refused(tmp_path, mount, labels):
     signed = labels.astype("int64")
     arrays = [store(tmp_path / "stores/u", labels), store(tmp_path / "stores/i", signed)]

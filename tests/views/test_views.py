@@ -319,6 +319,7 @@ def test_a_mistyped_term_names_itself_and_the_nearest(tmp_path, mount):
         "as_unit16": "as_uint16",
         "float32": "as_float32",
         "ot_job": "out_NAME",
+        "z_1-4": "z_1..4",
         "y_1:3": "z_100..200",
         "x1..3": "z_100..200",
     }.items():
