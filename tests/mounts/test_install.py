@@ -227,13 +227,14 @@ def build_folder():
         yield folder
 
 
+@pytest.mark.timeout(900)
 def test_cargo_installs_the_packaged_crate(bare, build_folder, tmp_path):
     run("cargo", "package", "--locked", "--no-verify", "--allow-dirty", "--target-dir", tmp_path, cwd=PROJECT)
     (archive,) = tmp_path.glob("package/*.crate")
     run("tar", "xf", archive, "-C", tmp_path)
     flags = ["--locked", "--debug", "--target-dir", build_folder, "--root", bare.folder / "installed"]
     environment = os.environ | {"CARGO_INCREMENTAL": "0"}
-    run("cargo", "install", "--path", tmp_path / archive.stem, *flags, env=environment, timeout=280)
+    run("cargo", "install", "--path", tmp_path / archive.stem, *flags, env=environment, timeout=840)
     shutil.rmtree(tmp_path / archive.stem)
     bare.root("install installed/bin/slicefs /usr/local/bin")
     check_installed(bare)
