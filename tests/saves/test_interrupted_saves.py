@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import tifffile
-from support.harness import is_running, run, wait_until
+from support.harness import is_running, run, slicefs, wait_until
 from support.machine import private_machine
 from support.safety import fails_with
 from support.savers import BOTH_CACHE_MODES, SHAPE, scan_fixture  # noqa: F401
@@ -140,6 +140,25 @@ def test_a_save_of_nothing_but_holes_stores_zeros(scan):
         publish(path)
         assert_same(scan.array[:2], scan.voxels[:2])
     scan.finish()
+
+
+def test_a_crash_stores_no_zeros_of_a_blank_file_that_was_opened_again(scan):
+    scan = scan()
+    path = scan / "z0001.raw"
+    # While another process has it open for writing, no stall lets the blank file's 5 seconds pass.
+    holder = ["bash", "-c", 'exec 3<> "$0"; echo; read', path]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        with open(path, "wb") as file:
+            file.truncate(PLANE_BYTES)
+        assert scan.mount.status()["pending_bytes"] == PLANE_BYTES
+        descriptor = os.open(path, os.O_RDWR)
+        os.kill(scan.mount.pid, 9)
+        wait_until(lambda: not is_running(scan.mount.pid), 60)
+        with suppress(OSError):
+            os.close(descriptor)
+    slicefs("recover")
+    assert_same(scan.array[...], scan.voxels)
 
 
 def test_fsync_of_another_slice_does_not_store_a_save_that_is_later_refused(scan):
