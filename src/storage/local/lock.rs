@@ -164,6 +164,10 @@ impl Waiter {
             self.watched = None;
             return Ok(());
         };
+        // Its holder may just have made it the object, and a lease on that would fail its readers.
+        if self.metadata_if_named(&file)?.is_none() {
+            return Ok(());
+        }
         let is_abandoned = match is_open_elsewhere(&file) {
             Some(is_open) => !is_open,
             None => self.has_lain_unchanged(&file.metadata()?),
