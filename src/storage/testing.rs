@@ -42,6 +42,9 @@ impl Server {
             ("AWS_REGION", "us-east-1"),
             ("AWS_ACCESS_KEY_ID", "test-key-id"),
             ("AWS_SECRET_ACCESS_KEY", "test-secret-key"),
+            // A busy machine must not look like a server that is out of reach.
+            ("SLICEFS_REQUEST_TIMEOUT", "1200"),
+            ("SLICEFS_RETRY_TIME", "120"),
         ];
         variables
             .map(|(name, value)| (name.to_owned(), value.to_owned()))

@@ -26,7 +26,7 @@ mod recovery;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -95,6 +95,15 @@ fn small_settings(spill_dir: &Path) -> Settings {
         refresh: Some(Duration::from_secs(3600)),
         tuning: Tuning::tiny(),
         ..Settings::default()
+    }
+}
+
+#[track_caller]
+fn wait_until(condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(120));
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

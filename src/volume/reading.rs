@@ -147,6 +147,11 @@ impl Readers {
     }
 
     #[cfg(test)]
+    pub(crate) fn are_idle(&self) -> bool {
+        self.loaders.are_idle()
+    }
+
+    #[cfg(test)]
     fn note_path(&self, note: impl FnOnce(&mut PathsTaken)) {
         note(&mut self.paths_taken.lock());
     }

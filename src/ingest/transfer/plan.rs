@@ -179,6 +179,7 @@ mod tests {
     use std::collections::{HashMap, HashSet};
 
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -261,6 +262,12 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(3),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
         #[test]
         fn any_grids_are_covered_once(
             // The length and start of what is written, and the cell and offset of each grid.

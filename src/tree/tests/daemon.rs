@@ -138,6 +138,12 @@ impl Daemon {
         Ok(reply.iter().flat_map(|part| part.to_vec()).collect())
     }
 
+    /// A read shares a load that is under way, and so may get a failure, or another program's
+    /// voxels, from just before it began. After this, the next read sees the present.
+    pub(super) fn wait_for_loads(&self) {
+        wait_until(|| self.engine.readers.are_idle());
+    }
+
     pub(super) fn voxels(&self) -> Vec<u16> {
         values_of(&self.read("volume.raw", 0, 2 * VOXELS).unwrap())
     }

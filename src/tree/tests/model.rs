@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::disk::Faults;
 use super::*;
+use crate::disk::Step;
 use crate::error::Kind;
 use files::{File, Writer};
 
@@ -29,6 +30,8 @@ struct Model {
     settings: Settings,
     publishes_unasked: bool,
     faults: Arc<Mutex<Faults>>,
+    /// The journals that the mount took over, as a rule of `faults` sees them.
+    adopted: Vec<PathBuf>,
     files: Vec<File>,
     writers: Vec<Writer>,
     array: Vec<u16>,
@@ -58,6 +61,7 @@ impl Model {
             settings,
             publishes_unasked: seed % 6 >= 3,
             faults: Faults::on(bench.root(), None),
+            adopted: Vec::new(),
             files: File::all(&bench.mount()),
             writers: Vec::new(),
             array: bench.stored(),
@@ -84,7 +88,13 @@ impl Model {
     fn with_faults<T>(&mut self, operation: impl Fn(&Daemon) -> Result<T>) -> Option<T> {
         let (salt, odds) = (self.dice.below(1 << 30), [3, 8, 20][self.dice.below(3)]);
         let before = self.faults.lock().count;
+        let adopted = self.adopted.clone();
         self.faults.lock().rule = Some(Box::new(move |step, path| {
+            // One of these may drain at any moment. If it could be neither updated nor deleted
+            // then, a later mount would find its writes again, which the model does not follow.
+            if step == Step::Write && adopted.iter().any(|journal| path.starts_with(journal)) {
+                return false;
+            }
             // By path and not by turn, so that the order of threads does not matter. Journals have
             // random names.
             let mut hasher = DefaultHasher::new();
@@ -93,6 +103,7 @@ impl Model {
         }));
         let outcome = operation(self.daemon());
         self.faults.lock().rule = None;
+        self.daemon().wait_for_loads();
         let count = self.faults.lock().count - before;
         self.may_hold |= count > 0;
         let error = outcome.as_ref().err();
@@ -343,6 +354,7 @@ impl Model {
         }
         let values = voxels.iter().map(|voxel| (*voxel, self.array[*voxel]));
         self.bench.write_from_outside(values);
+        self.daemon().wait_for_loads();
         self.may_hold = true;
         Some(())
     }
@@ -365,6 +377,7 @@ impl Model {
             self.log(format_args!("discard {zs:?}, {ys:?}, {xs:?}"));
             let ranges = [&zs, &ys, &xs].map(|range| range.start as u64..range.end as u64);
             discard(&array, &Region::from_ranges(ranges));
+            self.daemon().wait_for_loads();
             let original = original_voxels(&*array, self.bench.settings());
             for voxel in voxels_at(&ZS[zs], &YS[ys], &XS[xs]) {
                 self.array[voxel] = original[voxel];
@@ -397,6 +410,11 @@ impl Model {
         };
         let daemon = self.bench.mount_with(self.settings.clone(), policy);
         assert_eq!(daemon.held, [""; 0]);
+        self.adopted.clear();
+        for journal in self.bench.journals() {
+            let relative = journal.strip_prefix(self.bench.root()).unwrap();
+            self.adopted.push(relative.into());
+        }
         self.can_be_overtaken = policy == Held::Keep && self.unsynced.contains(&true);
         if self.publishes_unasked {
             daemon.writeback.start_publishing().unwrap();

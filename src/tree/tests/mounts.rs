@@ -450,6 +450,9 @@ impl World {
             38 => self.recreate(),
             _ => self.recover(),
         }
+        for daemon in self.mounts.iter().flatten() {
+            daemon.wait_for_loads();
+        }
     }
 }
 

@@ -43,8 +43,6 @@ pub(super) fn with_bucket(name: &str, test: impl FnOnce()) {
     command.args(["--exact", name]).env_clear();
     command.envs(std::env::vars_os().filter(|(name, _)| name == "SLICEFS_MODEL_SEEDS"));
     command.envs(server.variables()).env(HAS_BUCKET, "1");
-    // A busy machine must not look like a server that is out of reach.
-    command.env("SLICEFS_REQUEST_TIMEOUT", "1200");
     let output = command.output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(printed.contains("ok. 1 passed"), "{printed}{output:?}");

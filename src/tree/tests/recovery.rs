@@ -365,15 +365,6 @@ fn a_sync_makes_the_withdrawal_of_a_save_durable() {
     assert_eq!(attempts.lock().count, 1);
 }
 
-#[track_caller]
-fn wait_until(condition: impl Fn() -> bool) {
-    let began = std::time::Instant::now();
-    while !condition() {
-        assert!(began.elapsed() < Duration::from_secs(120));
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
 #[test]
 fn an_edit_that_was_undone_before_it_was_published_does_not_come_back() {
     let bench = Bench::at(Place::Edits, Format::Zarr2);

@@ -132,6 +132,13 @@ impl Loaders {
         queue.is_none_or(|queue| queue.prefetches.len() < LONGEST_QUEUE)
     }
 
+    #[cfg(test)]
+    pub(super) fn are_idle(&self) -> bool {
+        // A queue with jobs in it always runs at least one.
+        let state = self.0.state.lock();
+        state.queues.values().all(|queue| queue.running == 0)
+    }
+
     /// Drops the jobs that have not started.
     pub(super) fn forget(&self, dataset: DatasetId) {
         let queue = self.0.state.lock().queues.remove(&dataset);
