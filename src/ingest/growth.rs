@@ -13,6 +13,17 @@ use crate::format::Array;
 use crate::index::{Region, Selection};
 use crate::volume::Patch;
 
+/// The axis z, and where along it the last layer of objects would end, if `old` fills that layer
+/// only in part and a write to it could undo an append or be undone by one.
+pub(super) fn shared_layer_end(old: &dyn Array) -> Option<(usize, u64)> {
+    let description = old.description();
+    let z = description.axes.iter().position(|axis| axis.name == "z")?;
+    let objects = description.object_grid()?;
+    let (sections, depth) = (objects.shape[z], objects.cell[z]);
+    let filled = (objects.offset[z] + sections) % depth;
+    (filled > 0 && !description.keeps_outside).then(|| (z, sections + (depth - filled)))
+}
+
 /// Copies the edge chunks that growth renames.
 pub(super) fn carry_over(
     old: &Arc<dyn Array>,

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::design::{Design, describe};
 use super::destination::{Destination, Mark, Record};
 use super::downsample::build_levels;
-use super::growth::{carry_over, clear_gap};
+use super::growth::{carry_over, clear_gap, shared_layer_end};
 use super::input::{self, Input};
 use super::names::Pattern;
 use super::pending::{delete_renamed, preview, publish};
@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::format::Array;
 use crate::format::create::raise_largest_id;
 use crate::index::{Dtype, Position};
-use crate::volume::{claim_append, mark_coarser_levels};
+use crate::volume::{Reservation, claim_append, mark_coarser_levels};
 use target::{Change, Target};
 
 /// Each field is the flag of that name, which `slicefs import --help` explains.
@@ -155,11 +155,15 @@ impl Run<'_> {
 
         let count = transfer.slab_count();
         let own = options.part.map_or(0..count, |part| part.of(count));
-        let todo = self.slabs_to_do(&transfer, own.clone())?;
         let mut claim = None;
-        if let Change::Grown { image, .. } = &target.change {
+        if let Change::Grown {
+            image, sections, ..
+        } = &target.change
+        {
             claim = Some(claim_append(&*image.finest)?);
+            self.reserve_last_layer(&*image.finest, *sections, &transfer)?;
         }
+        let todo = self.slabs_to_do(&transfer, own.clone())?;
         if let Change::Grown {
             image, sections, ..
         } = &target.change
@@ -216,6 +220,35 @@ impl Run<'_> {
         Ok(line)
     }
 
+    /// Keeps writers out of the objects that old and new sections share, also after this run.
+    /// `sections` is how many the image had when the append began.
+    fn reserve_last_layer(
+        &self,
+        old: &dyn Array,
+        sections: u64,
+        transfer: &Transfer,
+    ) -> Result<()> {
+        let shape = old.description().shape();
+        // A run that was interrupted at its very end has stored the new shape already.
+        let Some((z, end)) = shared_layer_end(old).filter(|(z, _)| shape[*z] == sections) else {
+            return Ok(());
+        };
+        // Listed first, so that none is of a part that has made the reservation since.
+        let marks = self.dest.marks()?;
+        let reservation = Reservation::of(old, shape);
+        if reservation.exists()? {
+            return Ok(());
+        }
+        // It was deleted, or an older slicefs made none, so writers may have been in that layer.
+        // The first slab stands for `carry_over` too.
+        for mark in marks.range(..*Mark::all_of(transfer.slab_count()).start()) {
+            if mark.slab == 0 || transfer.slab(mark.slab).start[z] < end {
+                self.dest.forget_mark(*mark)?;
+            }
+        }
+        reservation.make()
+    }
+
     /// Those of `slabs` that have no mark, or whose input has changed since.
     fn slabs_to_do(&self, transfer: &Transfer, slabs: std::ops::Range<u64>) -> Result<Vec<u64>> {
         let marks = self.dest.marks()?;
@@ -252,8 +285,18 @@ impl Run<'_> {
                 Ok(key)
             })?;
         }
-        if let Change::Grown { image, .. } = &target.change {
+        if let Change::Grown {
+            image, sections, ..
+        } = &target.change
+        {
             delete_renamed(&*image.finest, array)?;
+            let mut old_shape = Position::from(array.description().shape());
+            for (axis, len) in array.description().axes.iter().zip(&mut old_shape) {
+                if axis.name == "z" {
+                    *len = *sections;
+                }
+            }
+            Reservation::of(&*image.finest, &old_shape).delete()?;
         }
         Ok(())
     }

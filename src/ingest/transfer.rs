@@ -136,6 +136,11 @@ impl<'a> Transfer<'a> {
         self.plan.slab_count()
     }
 
+    /// Where slab `number` lies in the array.
+    pub(super) fn slab(&self, number: u64) -> Region {
+        self.frame.in_array_order(&self.plan.slab(number))
+    }
+
     /// The mark that slab `number` would get if it were stored now.
     pub(super) fn mark(&self, number: u64) -> Result<Mark> {
         self.mark_with(number, &Versions::default())

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::metadata::{Metadata, Origin};
-use super::records::appending;
+use super::records::appending::{self, Append};
 use super::records::out::{OutFolders, Records, TrustedSince};
 use super::writing::{Committer, Overlay, Pending, Publisher};
 use super::{Engine, Volume};
@@ -109,11 +109,12 @@ impl Dataset {
         self.metadata.check(None, !self.pending.is_empty())
     }
 
-    /// Waits until no append is under way, and takes on the shape that it has left.
+    /// Waits until no append is running, and takes on the shape that it has left. `Busy` if it has
+    /// been left unfinished.
     pub(super) fn wait_for_append(&self) -> Result<()> {
         let (array, began) = (self.metadata.current().array.clone(), Instant::now());
         let mut is_announced = false;
-        while appending::is_under_way(&*array)? {
+        while appending::look_up(&*array)? == Append::Running {
             if !std::mem::replace(&mut is_announced, true) {
                 log::warn!("{}: waiting for `import --append` to end", array.address());
             }
@@ -126,7 +127,7 @@ impl Dataset {
             }
             std::thread::sleep(Duration::from_millis(100));
         }
-        self.latest_array().and(Ok(()))
+        appending::check_not_paused(&*self.latest_array()?)
     }
 
     pub(super) fn overlay(&self, wanted: &Lattice) -> Overlay {

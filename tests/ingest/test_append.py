@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import zarr
-from support.harness import slicefs
+from support.harness import read_volume, slicefs
 from support.ingest import (
     FORMATS,
     VOLUME,
@@ -74,6 +74,60 @@ def test_sections_of_a_failed_append_never_show_in_a_later_gap(tmp_path, dest, f
     slicefs("import", tmp_path / "good.npy", dest, "--append")
     slicefs("import", tmp_path / "good.npy", dest, "--append", "--start-z", 18)
     assert_same(read_levels(dest)[0], np.concatenate([good, good, np.zeros((12, 13, 19), "uint8"), good]))
+
+
+def level_of(mounted, format):
+    return mounted / {"n5": "s0", "wkw": "color/1", "precomputed": "1_1_1"}.get(format, "0")
+
+
+def save(level, volume, sections):
+    for z in sections:
+        volume[z] = 100 + z
+        (level / f"z{z:04}.raw").write_bytes(volume[z].tobytes())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_save_between_the_parts_of_an_append_loses_neither(tmp_path, dest, mount, format):
+    """Sections 8 and 9 are all that their chunks hold, so saving both needs nothing of the old chunks."""
+    volume = np.concatenate([VOLUME, VOLUME[::-1]])
+    slicefs("import", write_sections(tmp_path / "a", volume[:10]), dest, *small_objects(format))
+    append = ["import", write_sections(tmp_path / "b", volume[10:]), dest, "--append", "--part"]
+    mounted = mount(dest, "--rw")
+    level = level_of(mounted, format)
+    assert "this part is done" in slicefs(*append, "1/2").stdout
+
+    save(level, volume, [7, 8, 9])
+    if format == "wkw":
+        mounted.sync()
+    else:
+        assert "unfinished `import --append`" in mounted.sync(status=1).stderr
+    assert_same(read_levels(dest)[0][:8], volume[:8])
+    assert_same(read_volume(level).reshape(volume[:10].shape), volume[:10])
+
+    slicefs(*append, "2/2")
+    mounted.unmount()
+    assert_same(read_levels(dest)[0], volume)
+    assert not list(dest.rglob("from-*"))
+
+
+@pytest.mark.parametrize("format", ["zarr3", "n5", "precomputed"])
+def test_an_append_that_was_given_up_stores_the_shared_layer_again(tmp_path, dest, mount, format):
+    """With the file deleted, the store is also as version 1 of the import record leaves it."""
+    volume = np.concatenate([VOLUME, VOLUME[::-1], VOLUME])
+    slicefs("import", write_sections(tmp_path / "a", volume[:10]), dest, *small_objects(format))
+    append = ["import", write_sections(tmp_path / "b", volume[10:]), dest, "--append"]
+    assert "this part is done" in slicefs(*append, "--part", "2/3").stdout
+    assert "this part is done" in slicefs(*append, "--part", "1/3").stdout
+    mounted = mount(dest, "--rw")
+    save(level_of(mounted, format), volume, [8, 9])
+    [reservation] = dest.rglob("from-*")
+    assert str(reservation) in mounted.sync(status=1).stderr
+    reservation.unlink()
+    mounted.unmount()
+    assert_same(read_levels(dest)[0], volume[:10])
+
+    assert "resumed after" in slicefs(*append).stdout
+    assert_same(read_levels(dest)[0], volume)
 
 
 def test_another_voxel_size_is_a_warning(sections, dest):

@@ -28,7 +28,7 @@ use crate::volume::engine::REMOTE_REQUESTS;
 use crate::volume::fan_out;
 use crate::volume::journal::format::Base;
 use crate::volume::metadata::OpenArray;
-use crate::volume::records::appending;
+use crate::volume::records::appending::{self, Append};
 
 const LARGEST_BATCH: u64 = 16 << 20;
 /// Files that are written and synced at once on a local disk.
@@ -199,10 +199,9 @@ impl Rewrite<'_> {
         // After locating, so that an append that comes later changes a version that we expect.
         let is_growing = self.is_growing_into(&members);
         if !matches!(is_growing, Ok(false)) {
-            for (number, _) in members {
+            for (number, _) in members.extract_if(.., |(at, _)| self.has_room_to_grow(*at)) {
                 outcomes.push((number, is_growing.clone().and(Ok(Outcome::Postponed))));
             }
-            return outcomes;
         }
 
         let staged = self.stage(&members);
@@ -263,16 +262,19 @@ impl Rewrite<'_> {
         outcomes
     }
 
+    fn has_room_to_grow(&self, number: usize) -> bool {
+        self.target.has_room_to_grow(&self.changes[number].object)
+    }
+
     /// Whether these objects may have voxels by now that lie beyond the shape that we know.
     fn is_growing_into(&self, members: &[(usize, Located)]) -> Result<bool> {
         let target = self.target;
-        let mut objects = members.iter().map(|(at, _)| &self.changes[*at].object);
         // The append's own volume has no origin.
-        if target.origin.is_none() || !objects.any(|object| target.has_room_to_grow(object)) {
+        if target.origin.is_none() || !members.iter().any(|(at, _)| self.has_room_to_grow(*at)) {
             return Ok(false);
         }
         // In this order, because an append stores the new shape before it ends.
-        Ok(appending::is_under_way(&*target.array)?
+        Ok(appending::look_up(&*target.array)? != Append::None
             || self.dataset.latest_array()?.description().shape() != target.description().shape())
     }
 
