@@ -60,33 +60,38 @@ def cases_of(rows: list[Row], options: argparse.Namespace, number: int) -> list[
 
 
 def measure(rows: list[Row], options: argparse.Namespace) -> Results:
-    """A first round checks the voxels. Only rows of memory take their figures from it."""
+    """Round 0 checks the voxels. Only the rows of memory take their figures from it."""
     results: Results = {}
     timed = [row for row in rows if row.peers]
-    print("checking the voxels", file=sys.stderr)
-    for each in cases_of(rows, options, 0):
-        try:
-            results[each.key] = [in_fresh_process(each, options, True)]
-        except (ProgramFailed, OSError) as error:
-            if not each.is_baseline:
-                raise
-            print(f"the baseline cannot do `{each.key}`: {str(error).strip()}", file=sys.stderr)
-    for number in range(1, options.rounds + 1):
-        print(f"round {number} of {options.rounds}", file=sys.stderr)
-        for each in cases_of(timed, options, number):
-            if each.key in results:
-                earlier = results[each.key] if number > 1 else []
-                results[each.key] = [*earlier, in_fresh_process(each, options, False)]
+    unable = set()
+    for number in range(1 if options.unchecked else 0, options.rounds + 1):
+        print(f"round {number} of {options.rounds}" if number else "checking the voxels", file=sys.stderr)
+        kept = {each.key for each in cases_of(timed if number else [row for row in rows if not row.peers], options, 0)}
+        for each in cases_of(timed if number else rows, options, number):
+            if each.key in unable:
+                continue
+            try:
+                figures = in_fresh_process(each, options, number == 0)
+            except (ProgramFailed, OSError) as error:
+                if not each.is_baseline:
+                    raise
+                print(f"the baseline cannot do `{each.key}`: {str(error).strip()}", file=sys.stderr)
+                unable.add(each.key)
+                continue
+            if each.key in kept:
+                results.setdefault(each.key, []).append(figures)
+        (options.folder / "results.json").write_text(json.dumps(results, indent=1))
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="contrib/dev/bench/run", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the rows that match this regular expression")
-    parser.add_argument("--rounds", type=int, default=8, choices=range(1, 100), metavar="N", help="default: 8")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(100), metavar="N", help="default: 5")
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this SVG file")
     parser.add_argument("--binary", type=Path, default=TARGET / "release/slicefs", help="the slicefs to measure")
     parser.add_argument("--baseline", type=Path, help="another build of slicefs, to measure in turns with it")
+    parser.add_argument("--unchecked", action="store_true", help="leave out the round that checks voxels and memory")
     parser.add_argument("--targets", action="store_true", help="show the ratios that are aimed for")
     options = parser.parse_args(namespace=argparse.Namespace(folder=TARGET / "bench"))
     rows = [row for row in ROWS if re.search(options.pattern, row.label)]
@@ -97,7 +102,7 @@ def main() -> None:
     with slow_bucket(options) if is_remote else nullcontext():
         results = measure(rows, options)
     shutil.rmtree(options.folder / "spent", ignore_errors=True)
-    (options.folder / "results.json").write_text(json.dumps(results, indent=1))
+    rows = [row for row in rows if row.ours.key in results]
     print_table(rows, results, options.targets)
     if options.chart:
         draw_chart(rows, results, options.chart)

@@ -84,9 +84,9 @@ def tensorstore_slabs(work: Work, store: str, place: str = "warm") -> None:
     work.consume(slabs(work.open_tensorstore(store, place=place)), work.planes(store))
 
 
-def zarr_slabs(work: Work, store: str, with_zarrs: bool) -> None:
-    if with_zarrs:
-        zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+def zarr_slabs(work: Work, store: str) -> None:
+    """Through zarrs, with which zarr-python is about twice as fast as by itself."""
+    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
     array = zarr.open_array(work.warm(store), mode="r")
     work.consume((np.asarray(array[z : z + CHUNK]) for z in range(0, array.shape[0], CHUNK)), work.planes(store))
 

@@ -49,7 +49,8 @@ def ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
 
 
 def ratio_text(ours: list[float], theirs: list[float]) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(*ratio(ours, theirs))
+    middle, low, high = ratio(ours, theirs)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})" if len(ours) > 1 else f"{middle:.2f}"
 
 
 def notes_of(row: Row, rounds: list[Figures]) -> str:

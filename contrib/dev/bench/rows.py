@@ -66,7 +66,7 @@ def decoding(store: str, target: float | None) -> Peer:
 
 
 def sweep(store: str, layout: str, name: str) -> Row:
-    zarr = [case(reads.zarr_slabs, store=store, with_zarrs=with_zarrs) for with_zarrs in (False, True)]
+    zarr = [case(reads.zarr_slabs, store=store)]
     peers = [Peer("best library, slabs", slabs(store).cases + zarr, 0.85)]
     if layout == "raw":
         peers += [slices(store), decoding("B", None) if store == "B" else decoding("A", 1.35)]
