@@ -8,9 +8,10 @@ use fuser::{Errno, ReplyXattr};
 use super::errno::errno;
 use crate::tree::{Ino, Tree};
 
-/// An access control list that was accepted would seem to be in force.
+/// An access control list or an SELinux label that was accepted would seem to be in force. Told
+/// so once, `ls -l` also stops asking for them, which would be a round trip for every file.
 fn checked(name: &OsStr) -> Result<&[u8], Errno> {
-    if name.as_bytes().starts_with(b"system.") {
+    if name.as_bytes().starts_with(b"system.") || name == "security.selinux" {
         return Err(Errno::ENOTSUP);
     }
     Ok(name.as_bytes())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.harness import random_volume
+from support.harness import random_volume, run
 from support.stores import make_zarr3, peak_memory, read
 
 MIB = 1 << 20
@@ -170,3 +170,14 @@ def test_flipped_and_transposed_layers_are_exact(tmp_path, mount, view, select):
         assert (root / view / "volume.raw").read_bytes() == select(model).tobytes()
     planes = b"".join(file.read_bytes() for file in sorted((root / view).glob("*.raw")))
     assert planes == select(model).tobytes()
+
+
+def test_a_long_listing_takes_no_round_trip_for_each_file(tmp_path, mount):
+    root = mount(make_zarr3(tmp_path / "a.zarr", np.zeros((2000, 1, 1), "uint8"), (2000, 1, 1)), "--refresh", "600")
+
+    def reads_by_the_daemon():
+        return int(Path(f"/proc/{root.pid}/io").read_text().split("syscr:")[1].split()[0])
+
+    before = reads_by_the_daemon()
+    assert run("ls", "-l", root.path).stdout.count(".raw\n") == 2000
+    assert reads_by_the_daemon() - before < 1000
