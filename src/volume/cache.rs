@@ -27,7 +27,9 @@ use parking_lot::Mutex;
 use crate::budget::{Budget, Reclaim};
 use crate::error::Result;
 use crate::index::{Grid, Lattice, Region};
-pub(super) use block::{Block, Data, Form, Layout, Load, Memory, Part, Voxels, bookkeeping_bytes};
+pub(super) use block::{
+    Block, BlockOrder, Data, Form, Load, Memory, Part, Voxels, bookkeeping_bytes,
+};
 use table::{Shelf, Table};
 
 /// Even a tiny cache may spend this much on remembering absent chunks, and as much on spilled ones.

@@ -20,9 +20,9 @@ pub(in crate::volume) fn bookkeeping_bytes(chunks: u64, stored: u64) -> u64 {
     768 + 112 * chunks + 96 * stored
 }
 
-/// How a block's voxels are kept.
+/// In which order a block's voxels are kept, and where.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::volume) struct Layout {
+pub(in crate::volume) struct BlockOrder {
     /// The axis that varies slowest. The others keep the dataset's order.
     pub(in crate::volume) slowest: usize,
     /// That axis is the one that varies fastest within a chunk, so the block has other rows.
@@ -34,13 +34,13 @@ pub(in crate::volume) struct Layout {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(in crate::volume) struct Block {
     pub(in crate::volume) region: Region,
-    pub(in crate::volume) layout: Layout,
+    pub(in crate::volume) order: BlockOrder,
 }
 
 impl Block {
     /// Where the voxels lie in a buffer that holds exactly this block.
     pub(in crate::volume) fn placement(&self, item_size: usize) -> Placement {
-        let slowest = self.layout.slowest;
+        let slowest = self.order.slowest;
         let mut order = vec![slowest];
         order.extend((0..self.region.rank()).filter(|axis| *axis != slowest));
         Placement::dense(
@@ -53,7 +53,7 @@ impl Block {
 /// How missing chunks are made into blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::volume) struct Form {
-    pub(in crate::volume) layout: Layout,
+    pub(in crate::volume) order: BlockOrder,
     /// Up to `join` neighbours along this axis become one block, if all of them are asked for.
     pub(in crate::volume) row_axis: usize,
     pub(in crate::volume) join: u64,
@@ -68,7 +68,7 @@ impl Form {
     pub(in crate::volume) fn band(&self, grid: &Grid, axis: usize, position: u64) -> Range<u64> {
         let chunk = grid.range_along(axis, grid.index_along(axis, position));
         match self.depth {
-            Some(depth) if axis == self.layout.slowest => {
+            Some(depth) if axis == self.order.slowest => {
                 let start = position - (position - chunk.start) % depth;
                 start..chunk.end.min(start + depth)
             }
@@ -87,7 +87,7 @@ impl Form {
         let rows = grid.coarsened(&factors);
         let mut cells = rows.cells_touching(wanted);
         let mut rest: Option<Lattice> = None;
-        let axis = self.layout.slowest;
+        let axis = self.order.slowest;
         std::iter::from_fn(move || {
             while rest.is_none() {
                 rest = wanted.clip(&rows.region(&cells.next()?));

@@ -7,7 +7,7 @@ use std::time::Instant;
 use lru::LruCache;
 use smallvec::SmallVec;
 
-use super::{Block, Layout, Load, Purpose, Query, Voxels};
+use super::{Block, BlockOrder, Load, Purpose, Query, Voxels};
 use crate::index::{Grid, Region};
 
 /// A block has voxels, a load, or both while the voxels are checked against the storage.
@@ -123,8 +123,7 @@ impl Blocks {
     pub(super) fn serving(&self, query: &Query, chunk: &[u64], needed: &Region) -> Option<u64> {
         let serves = |entry: &Entry| {
             let is_sparse = matches!(&entry.loaded, Some((voxels, _)) if voxels.is_sparse);
-            let has_other_rows =
-                entry.block.layout.is_transposed != query.form.layout.is_transposed;
+            let has_other_rows = entry.block.order.is_transposed != query.form.order.is_transposed;
             if query.form.needs_same_rows && has_other_rows && !is_sparse {
                 return false;
             }
@@ -154,7 +153,7 @@ impl Blocks {
         }
         let alone = Block {
             region: self.grid.region(chunk),
-            layout: Layout::default(),
+            order: BlockOrder::default(),
         };
         let is_alone = |entry: &Entry| entry.block == alone;
         let mut holders = self.holders(chunk).iter().copied();

@@ -233,14 +233,14 @@ impl Table {
             next[form.row_axis] += 1;
         }
         if form.depth.is_some() {
-            let axis = form.layout.slowest;
+            let axis = form.order.slowest;
             region = region.with_range(axis, form.band(grid, axis, row.0[axis].start));
         } else if let Some(growth) = query.growth {
             region = self.grown(query, growth, region);
         }
         Block {
             region,
-            layout: form.layout,
+            order: form.order,
         }
     }
 

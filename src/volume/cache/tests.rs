@@ -21,7 +21,7 @@ fn region(ranges: &Ranges) -> Region {
 
 fn form(join: u64, depth: Option<u64>) -> Form {
     Form {
-        layout: Layout::default(),
+        order: BlockOrder::default(),
         row_axis: 2,
         join,
         depth,
@@ -245,8 +245,8 @@ fn a_lookup_and_a_change_take_as_many_steps_however_much_is_cached() {
         let mut fixture = Fixture::new(1 << 20);
         fixture.grid = Grid::new(&[800, 8, 16], &[4, 4, 4]);
         let mut transposed = form(2, Some(2));
-        (transposed.row_axis, transposed.layout.slowest) = (1, 2);
-        transposed.layout.is_transposed = true;
+        (transposed.row_axis, transposed.order.slowest) = (1, 2);
+        transposed.order.is_transposed = true;
         fixture.finish(fixture.find(Purpose::Read, transposed, &[0..depth, 0..8, 0..16]));
         let before = fixture.cache.table.lock().steps();
         fixture.read(&ROW);

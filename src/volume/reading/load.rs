@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Readers;
-use super::loaders::Storage;
+use super::loaders::Latency;
 use super::sizes::Sizes;
 use crate::budget::{Account, Reservation, Use};
 use crate::error::{Result, error};
@@ -23,7 +23,7 @@ pub(super) struct Loading<'a> {
     sizes: &'a Sizes,
     /// Pays for everything that the load holds, until its block does.
     work: Reservation,
-    storage: Storage,
+    latency: Latency,
 }
 
 /// A block that its chunks are being copied into.
@@ -42,15 +42,15 @@ impl<'a> Loading<'a> {
             chunks,
             sizes,
             work: shared.budget.empty(Use::Work),
-            storage: Storage::NotAsked,
+            latency: Latency::Unknown,
         }
     }
 
     /// Runs `load`, unless another thread has. `note_change` is called, before any reader sees the
     /// result, if voxels that were cached have turned out to be others now.
-    pub(super) fn run(mut self, load: &Load, account: &Account, note_change: impl Fn()) -> Storage {
+    pub(super) fn run(mut self, load: &Load, account: &Account, note_change: impl Fn()) -> Latency {
         let Some(asked) = load.start() else {
-            return Storage::NotAsked;
+            return Latency::Unknown;
         };
         let outdated = self.shared.cache.outdated(load);
         // Readers wait for this load, so even a codec that panics has to yield an answer.
@@ -70,7 +70,7 @@ impl<'a> Loading<'a> {
             }
         }
         self.shared.cache.finish(load, outcome, asked);
-        self.storage
+        self.latency
     }
 
     /// Whether every object that `voxels` were read from still has the version that it had then.
@@ -125,9 +125,7 @@ impl<'a> Loading<'a> {
     /// Whether the block can be a chunk just as it is decoded.
     fn is_one_plain_chunk(&self, block: &Block, chunks: &[Position]) -> bool {
         let grid = &self.sizes.grid;
-        let is_in_order = grid.cell[..block.layout.slowest]
-            .iter()
-            .all(|len| *len == 1);
+        let is_in_order = grid.cell[..block.order.slowest].iter().all(|len| *len == 1);
         matches!(chunks, [chunk] if grid.region(chunk) == block.region)
             && (is_in_order || self.sizes.has_huge_chunks())
     }
@@ -199,14 +197,14 @@ impl<'a> Loading<'a> {
         versions: &mut Vec<Option<Version>>,
     ) -> Result<Vec<Option<Bytes>>> {
         let object = self.chunks.array().object_of(&chunks[0]);
-        let sleeps_before = matches!(self.storage, Storage::NotAsked).then(times_slept);
+        let sleeps_before = matches!(self.latency, Latency::Unknown).then(times_slept);
         let stored = self.chunks.fetch(&object, chunks)?;
         if let Some(before) = sleeps_before {
             let has_waited = times_slept() > before;
-            self.storage = if has_waited {
-                Storage::Slow
+            self.latency = if has_waited {
+                Latency::Slow
             } else {
-                Storage::Quick
+                Latency::Quick
             };
         }
         versions.extend(std::iter::repeat_n(stored.version, chunks.len()));
@@ -239,17 +237,18 @@ impl<'a> Loading<'a> {
             let (grid, held) = (&self.sizes.grid, placement.lattice().bounds());
             paths.strips += u64::from(grid.cells_of(&held).count() > 1);
             paths.bands += u64::from(grid.enclosing(&held) != held);
-            paths.spilled += u64::from(block.layout.on_disk);
+            paths.spilled += u64::from(block.order.on_disk);
         });
-        if block.layout.on_disk
+        if block.order.on_disk
             && self.shared.make_disk_room(buffer.len() as u64)
             && let Ok(extent) = self.shared.spill.write(&buffer)
         {
             let data = Data::Disk(extent);
             return Part { placement, data };
         }
-        // A huge chunk leaves half of the budget to others, who would otherwise evict it at once.
-        // There is only ever one: loading the next takes more than the whole budget.
+        // A chunk that is larger than half the budget is charged only that half. If it filled the
+        // budget, the next small reservation would evict it, and each read would decode it again.
+        // Only one chunk is undercharged at a time, since loading another evicts this one.
         let bytes = (buffer.len() as u64).min(self.sizes.cache_bytes / 2);
         let memory = Memory {
             buffer,

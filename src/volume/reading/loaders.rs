@@ -21,10 +21,10 @@ const LONGEST_QUEUE: usize = 8192;
 const SLOW_SCORE: u8 = 3;
 const HIGHEST_SCORE: u8 = 8;
 
-/// What a job found out about the storage.
+/// Whether a job had to wait for the storage.
 #[derive(Clone, Copy)]
-pub(super) enum Storage {
-    NotAsked,
+pub(super) enum Latency {
+    Unknown,
     Quick,
     Slow,
 }
@@ -34,7 +34,7 @@ pub(super) struct Job {
     pub(super) lanes: usize,
     pub(super) is_remote: bool,
     /// Must not panic.
-    pub(super) work: Box<dyn FnOnce() -> Storage + Send>,
+    pub(super) work: Box<dyn FnOnce() -> Latency + Send>,
 }
 
 #[derive(Default)]
@@ -66,12 +66,12 @@ impl Queue {
         jobs.pop_front()
     }
 
-    fn note_end(&mut self, storage: Storage) {
+    fn note_end(&mut self, latency: Latency) {
         self.running -= 1;
-        self.score = match storage {
-            Storage::NotAsked => self.score,
-            Storage::Quick => self.score.saturating_sub(1),
-            Storage::Slow => (self.score + 2).min(HIGHEST_SCORE),
+        self.score = match latency {
+            Latency::Unknown => self.score,
+            Latency::Quick => self.score.saturating_sub(1),
+            Latency::Slow => (self.score + 2).min(HIGHEST_SCORE),
         };
     }
 }
@@ -183,9 +183,9 @@ impl Shared {
     }
 
     fn run(self: &Arc<Self>, state: &mut MutexGuard<State>, dataset: DatasetId, job: Job) {
-        let storage = MutexGuard::unlocked(state, job.work);
+        let latency = MutexGuard::unlocked(state, job.work);
         if let Some(queue) = state.queues.get_mut(&dataset) {
-            queue.note_end(storage);
+            queue.note_end(latency);
         }
         self.start_jobs(state, dataset, 1);
     }
@@ -224,7 +224,7 @@ mod tests {
             is_remote: false,
             work: Box::new(move || {
                 work();
-                Storage::Quick
+                Latency::Quick
             }),
         }
     }
@@ -249,18 +249,18 @@ mod tests {
 
     #[test]
     fn more_jobs_run_while_they_wait_for_the_disk() {
-        use Storage::{NotAsked, Quick, Slow};
-        let cases: [(&[Storage], usize); 4] = [
+        use Latency::{Quick, Slow, Unknown};
+        let cases: [(&[Latency], usize); 4] = [
             (&[], 2),
             (&[Slow, Quick, Quick, Slow], 2),
-            (&[Slow, Slow, NotAsked], 8),
+            (&[Slow, Slow, Unknown], 8),
             (&[Slow, Slow, Quick, Quick], 2),
         ];
         for (history, expected) in cases {
             let mut queue = Queue::default();
-            for storage in history {
+            for latency in history {
                 queue.running += 1;
-                queue.note_end(*storage);
+                queue.note_end(*latency);
             }
             queue.urgent.extend((0..20).map(|_| job(8, || ())));
             assert_eq!(std::iter::from_fn(|| queue.start_next(2)).count(), expected);

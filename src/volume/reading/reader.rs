@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::{Condvar, Mutex};
 
 use super::load::Loading;
-use super::loaders::{Job, Storage};
+use super::loaders::{Job, Latency};
 use super::plan::{Plan, Read, Recycling, Room};
 use super::sizes::Sizes;
 use super::{LentRows, Readers, Request};
@@ -18,8 +18,8 @@ use crate::index::{Grid, Lattice, Placement, Position, Region};
 use crate::storage::Version;
 use crate::volume::buffers::Buffer;
 use crate::volume::cache::{
-    CachedChunk, Data, DatasetId, Form, Growth, Layout, Load, Memory, Part, Piece, Purpose, Query,
-    Source, Voxels, bookkeeping_bytes,
+    BlockOrder, CachedChunk, Data, DatasetId, Form, Growth, Load, Memory, Part, Piece, Purpose,
+    Query, Source, Voxels, bookkeeping_bytes,
 };
 use crate::volume::chunks::Chunks;
 
@@ -176,7 +176,7 @@ impl Reader {
         lanes: u64,
     ) -> Vec<Piece> {
         let is_read = matches!(purpose, Purpose::Read | Purpose::Retry);
-        let is_plain = form.layout == Layout::default() && purpose != Purpose::Retry;
+        let is_plain = form.order == BlockOrder::default() && purpose != Purpose::Retry;
         let shards = self.sizes.shards.as_ref().filter(|_| is_plain);
         let wanted = shards.and_then(|_| box_of_chunks(&self.sizes.grid, rows));
         let growth = shards.zip(wanted.as_ref()).map(|(objects, wanted)| Growth {
@@ -213,7 +213,7 @@ impl Reader {
                 is_remote: self.sizes.is_remote,
                 work: Box::new(move || match (reader.upgrade(), load.upgrade()) {
                     (Some(reader), Some(load)) => reader.run(load),
-                    _ => Storage::NotAsked,
+                    _ => Latency::Unknown,
                 }),
             }
         };
@@ -223,15 +223,15 @@ impl Reader {
             .submit(self.sizes.dataset, jobs, is_urgent);
     }
 
-    fn run(&self, load: Arc<Load>) -> Storage {
+    fn run(&self, load: Arc<Load>) -> Latency {
         let loading = Loading::new(&self.shared, &self.chunks, &self.sizes);
-        let storage = loading.run(&load, &self.account, || {
+        let latency = loading.run(&load, &self.account, || {
             let mut changes = self.outside_changes.lock();
             *changes = (changes.0 + 1, Some(SystemTime::now()));
         });
         *self.loads_ended.lock() += 1;
         self.load_ended.notify_all();
-        storage
+        latency
     }
 
     fn prefetch(self: &Arc<Self>, request: &Request, plan: &Plan, can_lend: bool) {
@@ -254,7 +254,7 @@ impl Reader {
         let mut windows = Vec::new();
         for piece in self.find(request, form, Purpose::Peek, &rows, plan.lanes) {
             if let Source::Loaded(block) = &piece.source {
-                let axis = form.layout.slowest;
+                let axis = form.order.slowest;
                 windows.extend(shared.read_ahead.open(sizes, block, &piece.lattice, axis));
             }
         }
@@ -269,7 +269,7 @@ impl Reader {
                             shared.read_ahead.fill(window);
                         }
                     }
-                    Storage::NotAsked
+                    Latency::Unknown
                 }),
             };
             self.shared.loaders.submit(sizes.dataset, vec![job], true);
@@ -380,7 +380,7 @@ impl Reader {
             match &part.data {
                 Data::Memory(memory) => self.lend_or_copy(&placement, memory, out),
                 Data::Disk(extent) => {
-                    let axis = plan.form.layout.slowest;
+                    let axis = plan.form.order.slowest;
                     match self.shared.read_ahead.take(extent, &placement, axis) {
                         Some((placement, memory)) => self.lend_or_copy(&placement, &memory, out),
                         None => extent.read_voxels(&placement, out.placement, out.bytes)?,

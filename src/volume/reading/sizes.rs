@@ -2,7 +2,7 @@
 
 use crate::format::Description;
 use crate::index::{Grid, Position};
-use crate::volume::cache::{DatasetId, Form, Layout};
+use crate::volume::cache::{BlockOrder, DatasetId, Form};
 
 /// Requests in flight to a remote dataset.
 const REMOTE_REQUESTS: u64 = 64;
@@ -162,7 +162,7 @@ impl Sizes {
     /// Chunks as they are decoded, but for neighbours that one request fetches.
     pub(super) fn plain_form(&self, row_axis: usize) -> Form {
         Form {
-            layout: Layout::default(),
+            order: BlockOrder::default(),
             row_axis,
             // A scalar has no axes.
             join: self.fetched_together.get(row_axis).copied().unwrap_or(1),

@@ -194,7 +194,7 @@ pub(super) fn spilled_planes(
     let mut parts = Vec::new();
     let form = &keeping.form;
     let position = step.positions.start;
-    if !form.layout.on_disk || track.direction == 0 || step.positions.end != position + 1 {
+    if !form.order.on_disk || track.direction == 0 || step.positions.end != position + 1 {
         return parts;
     }
     let footprint = Footprint::new(sizes, step, form, &track.footprint());

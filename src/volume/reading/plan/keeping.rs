@@ -12,7 +12,7 @@
 use super::Room;
 use super::track::{SAMPLES, Step, Track};
 use crate::index::Region;
-use crate::volume::cache::{Form, Layout, bookkeeping_bytes};
+use crate::volume::cache::{BlockOrder, Form, bookkeeping_bytes};
 use crate::volume::reading::sizes::{MOST_JOINED, Sizes};
 
 /// The room that a track's layer takes, and that other tracks leave to it.
@@ -40,7 +40,7 @@ pub(super) struct Keeping {
 
 impl Keeping {
     pub(super) fn is_whole_in_memory(&self) -> bool {
-        !self.form.layout.on_disk && self.form.depth.is_none()
+        !self.form.order.on_disk && self.form.depth.is_none()
     }
 }
 
@@ -211,7 +211,7 @@ fn form(
     let is_by_plane = on_disk || depth.is_some() || (cuts_rows && is_large);
     if is_by_plane {
         form.depth = depth;
-        form.layout = Layout {
+        form.order = BlockOrder {
             slowest: axis,
             is_transposed: cuts_rows,
             on_disk,

@@ -133,12 +133,9 @@ fn a_layer_is_kept_where_it_fits() {
         let mut reads = Reads::new(CUBE, memory * MIB, disk * MIB, false);
         reads.slices(axis, 0..4);
         let Form {
-            layout,
-            depth,
-            join,
-            ..
+            order, depth, join, ..
         } = reads.form();
-        let found = (layout.on_disk, depth, layout.is_transposed, join > 1);
+        let found = (order.on_disk, depth, order.is_transposed, join > 1);
         assert_eq!(found, expected, "{memory} MiB, {disk} MiB, axis {axis}");
     }
 }
@@ -156,7 +153,7 @@ fn a_second_reader_spills_and_leaves_the_first_its_memory() {
     for z in 0..8 {
         let are_spilled = [z, 128 + z].map(|z| {
             reads.slices(0, [z]);
-            reads.form().layout.on_disk
+            reads.form().order.on_disk
         });
         assert_eq!(are_spilled, [false, true]);
     }
@@ -279,7 +276,7 @@ fn narrow_tiles_spill_the_planes_that_their_neighbours_need() {
     for (memory, is_spilled) in [(64, true), (1024, false)] {
         let mut reads = Reads::new([1, 1024, 1024], memory * MIB, 4096 * MIB, false);
         reads.tile([0..256, 0..256, 0..256]);
-        assert_eq!(reads.form().layout.on_disk, is_spilled);
+        assert_eq!(reads.form().order.on_disk, is_spilled);
     }
 }
 
