@@ -255,10 +255,9 @@ def test_killed_and_rerun_equals_uninterrupted(tmp_path):
     sections = write_sections(tmp_path / "in", random_volume((100, 16, 16), "uint16"))
     whole, killed = tmp_path / "a/out", tmp_path / "b/out"
     slicefs("import", sections, whole, "--chunks", "1,16,16")
-    with subprocess.Popen([BINARY, "import", sections, killed, "--chunks", "1,16,16"]) as process:
-        while process.poll() is None and not (killed / "0/c/10").exists():
-            pass
-        process.kill()
+    # strace kills it as it makes the folder of one chunk, so it cannot end first.
+    killer = ["strace", "-f", "-P", killed / "0/c/50", "-e", "trace=/^mkdir", "-e", "inject=/^mkdir:signal=KILL"]
+    run(*killer, BINARY, "import", sections, killed, "--chunks", "1,16,16", status=-9)
     assert not (killed / "0/zarr.json").exists()
     assert "resumed" in slicefs("import", sections, killed, "--chunks", "1,16,16").stdout
     assert files_of(killed) == files_of(whole)

@@ -462,6 +462,8 @@ def test_edits_never_lock_colleagues_out(writer, public, mount):
             scan.save(mounted, 1, 5)
             mounted.destroy()
         (scan.path / "c/1").unlink()
+        # Another user's lock file is waited for, for a minute, unless it is old.
+        os.utime(f"{scan.chunks[0]}.__lock", (0, 0))
         run("chown", "-R", NOBODY, public / "state")
         as_colleague(public / "slicefs", "recover", "--state-dir", public / "state", umask=0o007)
     scan.check()

@@ -253,7 +253,7 @@ def test_a_save_that_is_open_at_a_forced_unmount_stores_no_holes(tmp_path, scan)
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
         os.kill(scan.mount.pid, 15)
-        wait_until(lambda: list((tmp_path / "xdg-state").glob("**/rejected/*")), 60)
+        wait_until(lambda: list(tmp_path.glob("xdg-state/*/rejected/*")), 60)
         writer.kill()
     wait_until(lambda: not is_running(scan.mount.pid), 60)
     assert_same(scan.array[...], scan.voxels)

@@ -142,8 +142,15 @@ def test_stray_names_are_kept_and_reported(tmp_path, scan):
     (scan / "removed.txt").write_text("gone before the end")
     (scan / "removed.txt").unlink()
     assert sorted(listed(scan.mount.path)) == [f"z000{z}.raw" for z in range(4)]
-    wait_until(lambda: len(scan.mount.status()["rejected"]) == len(names))
-    for name, report in zip(sorted(names), scan.mount.status()["rejected"], strict=True):
+    reports = set()
+
+    def are_all_reported():
+        # `status` passes over a file that the daemon is looking at in that moment.
+        reports.update(scan.mount.status()["rejected"])
+        return len(reports) >= len(names)
+
+    wait_until(are_all_reported, 60)
+    for name, report in zip(sorted(names), sorted(reports), strict=True):
         assert report.startswith(f"{name} is not stored: this is not the name of a slice")
         assert ("did you mean z0001.tif?" in report) == (name in ["z1.tif", "z0001.tiff", "z0001.TIF"]), report
     scan.finish_with_failure(*names)

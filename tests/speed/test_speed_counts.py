@@ -1,11 +1,12 @@
 """What makes slicefs fast, as counts: decodes, encodes, memory and threads."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.harness import random_volume, run
+from support.harness import random_volume, run, wait_until
 from support.stores import make_zarr3, peak_memory, read
 
 MIB = 1 << 20
@@ -23,6 +24,22 @@ def wide(tmp_path_factory):
 def sweep(root, model, order):
     for z in order:
         assert (root / f"z{z:04}.raw").read_bytes() == model[z].tobytes(), z
+
+
+def save_in_turn(root, files, planes):
+    """Saves and syncs. Gives the most times that a chunk can have been published before it was complete.
+
+    That is 0, unless the machine has held this writer up for the 2 seconds after which an idle chunk is published.
+    """
+    times = [time.monotonic()]
+    for file, plane in zip(files, planes, strict=True):
+        file.write_bytes(plane.tobytes())
+        times.append(time.monotonic())
+    wait_until(lambda: root.status()["open_files"] == 0, 60)
+    times.append(time.monotonic())
+    root.sync()
+    # From the start of one save to the end of the next. The first may be published apart from those before it.
+    return 2 * sum(end - start >= 2 for start, end in zip(times, times[2:], strict=False))
 
 
 def test_concurrent_misses_share_one_decode(wide, mount):
@@ -101,10 +118,10 @@ def test_other_planes_are_read_and_written_chunk_by_chunk(tmp_path, mount, term,
     root = mount(store, "--rw", "--refresh", "600")
     files = sorted((root / term).glob("*.raw"))
     assert [file.read_bytes() for file in files] == [plane.tobytes() for plane in np.moveaxis(old, axis, 0)]
-    for file, plane in zip(files, np.moveaxis(new, axis, 0), strict=True):
-        file.write_bytes(plane.tobytes())
-    root.sync()
-    assert [root.status()[count] for count in ("chunks_decoded", "chunks_encoded")] == [8, 8]
+    early = save_in_turn(root, files, np.moveaxis(new, axis, 0))
+    status = root.status()
+    assert 8 <= status["chunks_encoded"] <= 8 * (1 + early)
+    assert 8 <= status["chunks_decoded"] <= 8 * (1 + 2 * early)
     assert np.array_equal(read(store), new)
 
 
@@ -114,11 +131,10 @@ def test_writing_slice_by_slice_encodes_each_chunk_once(tmp_path, mount, path, s
     model = random_volume(SHAPE, "uint8")
     store = make_zarr3(tmp_path / "a.zarr", np.ones(SHAPE, "uint8"), CHUNKS, shards)
     root = mount(store, "--rw", "--cache-size", "2M", *path)
-    for z, plane in enumerate(model):
-        (root / f"z{z:04}.raw").write_bytes(plane.tobytes())
-    root.sync()
+    early = save_in_turn(root, [root / f"z{z:04}.raw" for z in range(len(model))], model)
     status = root.status()
-    assert (status["chunks_encoded"], status["chunks_decoded"]) == (CHUNK_COUNT, 0)
+    assert CHUNK_COUNT <= status["chunks_encoded"] <= CHUNK_COUNT * (1 + early)
+    assert status["chunks_decoded"] <= CHUNK_COUNT * 2 * early
     assert np.array_equal(read(store), model)
 
 

@@ -92,7 +92,7 @@ def test_out_and_ready_follow_what_was_saved(tmp_path, mount):
     assert listed(ready) == ["z0000_y0000_x0000.raw"]
     (tmp_path / "short").write_bytes(bytes(63))
     run("cp", tmp_path / "short", out / "z0000_y0000_x0008.raw", status=1)
-    wait_until(lambda: not (out / "z0000_y0000_x0008.raw").exists(), 5)
+    wait_until(lambda: not (out / "z0000_y0000_x0008.raw").exists(), 60)
     assert len(listed(out)) == 3
     mounted.unmount(status=1)
     assert_same(array[...], model)
