@@ -108,7 +108,8 @@ def test_blocked_writers_hold_up_no_reader(blocked_in, tmp_path, mount):
         fcntl.lockf(lock, fcntl.LOCK_EX)
         writers = [pool.submit(write, z) for z in range(1, 25)]
         everyone.wait(90)
-        time.sleep(0.5)
+        # A writer waits 4 seconds for room, but not counting the time that publishing takes.
+        time.sleep(4.5 if blocked_in == "write" else 0.5)
         # Not in a child process, which would wait to close its copies of the writers' descriptors.
         assert pool.submit((mounted / name(0)).read_bytes).result(60) == pattern[0].tobytes()
         assert len(pool.submit(os.listdir, mounted.path).result(60)) == 26

@@ -27,6 +27,7 @@ use crate::volume::{Engine, Volume, fan_out};
 const LONGEST_LOG: u64 = 4 << 20;
 /// How long a writer waits for room that publishing does not free.
 const PATIENCE: Duration = Duration::from_secs(4);
+const PATIENCE_STEPS: u32 = 80;
 /// The memory that pending commits may take however small the budget is.
 const LEAST_MEMORY: u64 = 12 << 20;
 const DATASETS_AT_ONCE: usize = 8;
@@ -152,21 +153,27 @@ impl WriteBack {
         // Complete objects go first, since they are encoded only once.
         let mut scope = Scope::Due;
         let mut last_progress: Option<Instant> = None;
+        let (mut steps, mut is_last_try) = (0, false);
         loop {
             let outcome = attempt();
             let is_full = matches!(&outcome, Err(error) if error.kind() == Kind::NoSpace);
-            if !is_full || last_progress.is_some_and(|when| when.elapsed() >= PATIENCE) {
+            if !is_full || is_last_try {
                 return outcome;
             }
             let before = self.engine.journal_bytes.load(Relaxed);
             // Failures are reported where they happen, and show here as a lack of progress.
-            let _ = self.publish(scope);
+            let has_failed = self.publish(scope).is_err();
             scope = Scope::All;
             if last_progress.is_none() || self.engine.journal_bytes.load(Relaxed) < before {
-                last_progress = Some(Instant::now());
-            } else {
-                std::thread::sleep(PATIENCE / 80);
+                (last_progress, steps) = (Some(Instant::now()), 0);
+                continue;
             }
+            std::thread::sleep(PATIENCE / PATIENCE_STEPS);
+            steps += 1;
+            // The time that a successful round takes does not count. It may be long, and other
+            // writers may have taken the room that it freed.
+            let has_waited_long = last_progress.is_some_and(|when| when.elapsed() >= PATIENCE);
+            is_last_try = steps == PATIENCE_STEPS || (has_failed && has_waited_long);
         }
     }
 
