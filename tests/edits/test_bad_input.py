@@ -101,8 +101,8 @@ def test_recovery_asks_for_a_moved_folder_before_it_offers_to_discard(tmp_path, 
     with open(edited.edits / "0/slicefs-edits.zarr/c.0.0.0.0.__lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         paint(mounted / "0", edited.model, np.s_[2, :3, :3])
-        away = edited.edits.rename(tmp_path / "away")
         mounted.destroy()
+    away = edited.edits.rename(tmp_path / "away")
     assert "put it back" in slicefs("recover", status=1).stdout
     advice = slicefs("recover", "--apply", status=1).stderr
     assert advice.index("put that back") < advice.index("--discard")

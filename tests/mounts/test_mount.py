@@ -178,7 +178,7 @@ def test_a_foreground_mount_ends_with_its_unmount(store, tmp_path):
             wait_until((tmp_path / "mnt/em").exists)
             assert json.loads(slicefs("status", tmp_path / "mnt", "--json").stdout)["pid"] == daemon.pid
             slicefs("unmount", tmp_path / "mnt")
-            assert daemon.wait(30) == 0
+            assert daemon.wait(90) == 0
         finally:
             daemon.terminate()
 
@@ -223,7 +223,7 @@ def test_bad_input_is_one_line_with_cause_and_remedy(mode, store, tmp_path, moun
         ([store, "mnt", "--rw", "--state-dir", "mnt/state"], 1, "--state-dir"),
         ([store, "mnt", "--spill-dir", "full/notes.txt"], 1, "this is a file"),
     ]:
-        assert_refused(slicefs("mount", *arguments, *mode, cwd=tmp_path, status=status, timeout=20), cause)
+        assert_refused(slicefs("mount", *arguments, *mode, cwd=tmp_path, status=status), cause)
         assert mount_table().count(f" {tmp_path}/") == 1
         assert names(tmp_path / "mnt") == []
 

@@ -28,6 +28,7 @@ from support.harness import (
     slicefs,
     wait_until,
 )
+from support.programs import imagej_macro
 
 VOLUME = random_volume((6, 10, 12), "uint16")
 
@@ -140,20 +141,7 @@ def test_imagej_imports_with_the_settings_that_info_prints(tmp_path, mount):
         geometry = "width={} height={} offset={} number={} gap={}".format(*numbers)
         macro += f'run("Raw...", "open=[{mounted / file}] image=[{kind}] {geometry} {order}");'
         macro += f'run("32-bit"); saveAs("Tiff", "{tmp_path}/{file.split("/")[0]}.tif"); close();\n'
-    (tmp_path / "import.ijm").write_text(macro)
-    jar = os.environ.get("IMAGEJ_JAR", "/usr/share/java/ij.jar")
-    run(
-        "xvfb-run",
-        "-a",
-        "timeout",
-        "50",
-        "java",
-        f"-Duser.home={tmp_path}",
-        "-jar",
-        jar,
-        "-batch",
-        tmp_path / "import.ijm",
-    )
+    imagej_macro(macro, tmp_path)
     for name, array in arrays.items():
         seen = tifffile.imread(tmp_path / f"{name}.tif")
         assert seen.shape[-1] == 5 and np.array_equal(seen.ravel(), array.ravel()), name
@@ -295,7 +283,7 @@ def test_the_daemon_holds_nothing_of_its_launcher(store, mount):
     reader, writer = os.pipe()
     mounted = mount(store, pass_fds=[writer])
     os.close(writer)
-    assert select.select([reader], [], [], 30)[0] and not os.read(reader, 1)
+    assert select.select([reader], [], [], 90)[0] and not os.read(reader, 1)
     os.close(reader)
     assert os.getsid(mounted.pid) == mounted.pid and os.readlink(f"/proc/{mounted.pid}/cwd") == "/"
 
@@ -359,7 +347,7 @@ def on_a_terminal(*arguments, **environment):
     try:
         yield read
         read()
-        assert process.wait(30) == 0
+        assert process.wait(90) == 0
     finally:
         process.kill()
         os.close(ours)

@@ -360,6 +360,11 @@ def test_mtime_follows_the_mount_writes_and_outside_changes(start):
         lambda: stores.open_tensorstore(scan.store)[0].write(3).result(),
     ]:
         change()
+        # Cached chunks expire one by one, and each that has changed moves the time. So all are
+        # checked in one read, and then the kernel's copy of the time expires too.
+        time.sleep(0.15)
+        (scan / name(0)).read_bytes()
+        time.sleep(0.15)
         wait_until(moves_on)
         times.append((scan / name(0)).stat().st_mtime_ns)
         time.sleep(0.25)
@@ -397,7 +402,7 @@ def test_a_file_that_is_read_without_pause_shows_changes_to_chunks_that_were_evi
             time.sleep(0.1)
         assert times == {mtime}
         stores.open_tensorstore(scan.store)[0].write(scan.new).result()
-        wait_until(lambda: shows(scan.new), seconds=10)
+        wait_until(lambda: shows(scan.new))
 
 
 def test_changed_metadata_makes_open_files_stale_but_attributes_do_not(start):

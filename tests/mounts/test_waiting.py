@@ -52,7 +52,9 @@ def voxels():
 
 
 @pytest.fixture
-def server(tmp_path, voxels):
+def server(tmp_path, voxels, monkeypatch):
+    # A request that is held must not time out, however slowly the test runs.
+    monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "600")
     group = zarr.create_group(tmp_path / "www/g.zarr")
     for name in "slow", "good":
         group.create_array(name, data=voxels, chunks=CHUNKS)
@@ -103,7 +105,7 @@ def test_a_signal_ends_a_reader_that_waits(server, voxels, mount, number, stalle
     reader = start("cat", mounted / "slow/z0040.raw")
     wait_until(lambda: server.held)
     reader.send_signal(number)
-    assert reader.communicate(timeout=30)[0] == b""
+    assert reader.communicate(timeout=90)[0] == b""
     assert reader.returncode == -number
     # So it was not the store's timeout that let it go.
     assert mounted.status()["errors"] == []

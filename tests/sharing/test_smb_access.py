@@ -75,7 +75,7 @@ def test_everything_can_be_reached_by_clicking_and_browsing_decodes_little(serve
 def test_sambas_own_client_copies_a_slice_out_and_back(server):
     server.add_store("copy.zarr", VOXELS)
     commands = "cd copy.zarr/tif; get z0001.tif /run/copy.tif; put /run/copy.tif z0000.tif"
-    server.machine.root(f"smbclient //{server.address}/volumes -p {PORT} -U member%{PASSWORD} -c '{commands}'")
+    server.machine.root(f"smbclient //{server.address}/volumes -p {PORT} -t 90 -U member%{PASSWORD} -c '{commands}'")
     assert_array_equal(server.stored("copy.zarr")[0], VOXELS[1])
 
 

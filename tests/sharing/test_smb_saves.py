@@ -74,7 +74,12 @@ def test_a_wrong_file_fails_in_its_first_write_and_leaves_a_note_until_a_good_sa
         with pytest.raises(SMBResponseException):
             file.write(file_of(old[0].astype("float32")), 0)
     assert_array_equal(server.stored("wrong.zarr"), old)
-    (refusal,) = [found for found in server.status()["refusals"] if found["path"].startswith("wrong.zarr")]
+
+    def refusals():
+        return [found for found in server.status()["refusals"] if found["path"].startswith("wrong.zarr")]
+
+    wait_until(refusals)
+    (refusal,) = refusals()
     assert (refusal["path"], refusal["uid"], refusal["user"]) == (path, MEMBER, "member")
 
     with Client(server, "member") as client:

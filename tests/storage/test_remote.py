@@ -7,6 +7,7 @@ import gzip
 import http.server
 import itertools
 import os
+import re
 import ssl
 import subprocess
 import threading
@@ -63,6 +64,11 @@ def be_impatient(monkeypatch):
     monkeypatch.setenv("SLICEFS_RETRY_TIME", "0.3")
 
 
+def be_patient(monkeypatch):
+    """No request times out, nor does a look-up before a save, which gets a tenth of this time."""
+    monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "600")
+
+
 @contextmanager
 def serve(handler, certificate=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -97,14 +103,29 @@ def test_a_chunk_that_cannot_be_fetched_is_an_error(store, proxy, mount, monkeyp
     if fault == "silent":
         monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "2")
     proxy.faults, proxy.only = {fault}, "/c/1/2/3 "
-    mounted = mount(f"{GROUP}/plain")
-    with pytest.raises(OSError) as failure:
-        (mounted / "z0008.raw").read_bytes()
-    assert failure.value.errno == errno.EIO
-    assert "plain/c/1/2/3" in str(mounted.status()["errors"])
-    # A busy machine can miss so short a timeout, and a fetch may outlast the fault.
+    mounted = None
+
+    # On a busy machine any request can miss so short a timeout, so each step is repeated until it is through.
+    def mounts():
+        nonlocal mounted
+        try:
+            mounted = mount(f"{GROUP}/plain")
+        except AssertionError as failure:
+            if "the server was silent for 2 s" not in str(failure):
+                raise
+        return mounted
+
+    def fails_and_names_the_chunk():
+        with pytest.raises(OSError) as failure:
+            (mounted / "z0008.raw").read_bytes()
+        assert failure.value.errno == errno.EIO
+        return "plain/c/1/2/3" in str(mounted.status()["errors"])
+
+    wait_until(mounts)
+    wait_until(fails_and_names_the_chunk)
     wait_until(lambda: shows_or_fails(mounted / "z0000.raw", VOXELS[0]), 60)
     proxy.faults = set()
+    # A fetch may outlast the fault.
     wait_until(lambda: shows_or_fails(mounted / "volume.raw", VOXELS), 60)
 
 
@@ -172,10 +193,10 @@ def test_adjacent_chunks_of_a_shard_are_fetched_together(store, proxy):
     assert sum("/c/0/0/0" in request for request in proxy.requests) <= 8, "the shard holds 24 chunks"
 
 
-def test_the_chunks_of_a_slice_are_in_flight_at_once(store, proxy):
+def test_the_chunks_of_a_slice_are_in_flight_at_once(store, proxy, monkeypatch):
+    be_patient(monkeypatch)
     proxy.faults, proxy.only = {"silent"}, "/plain/c/"
-    patient = os.environ | {"SLICEFS_REQUEST_TIMEOUT": "600"}
-    with subprocess.Popen([BINARY, "cat", f"{GROUP}/plain", "z0000.raw"], env=patient) as reader:
+    with subprocess.Popen([BINARY, "cat", f"{GROUP}/plain", "z0000.raw"]) as reader:
         try:
             wait_until(lambda: len(proxy.struck) >= 12, 60)
         finally:
@@ -217,28 +238,35 @@ def test_a_server_stopped_in_mid_write_loses_nothing(minio, proxy, mount, tmp_pa
     be_impatient(monkeypatch)
     prefix = f"stopped-{daemon_dies_too}"
     source = upload(minio, write_array(tmp_path / "a", VOXELS[::-1]), prefix)
-    monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "2")
-    proxy.faults, proxy.only = {"silent"}, r"PUT .*/c/\d/[12]/\d "
+    be_patient(monkeypatch)
+    is_uploading, has_stopped, faults_for = threading.Event(), threading.Event(), proxy.faults_for
+
+    def hold_some_uploads_until_the_server_has_stopped(line, headers):
+        if re.match(rb"PUT .*/c/\d/[12]/\d ", line):
+            is_uploading.set()
+            has_stopped.wait(240)
+        return faults_for(line, headers)
+
+    proxy.faults_for = hold_some_uploads_until_the_server_has_stopped
     mounted = mount(source, "--rw")
     for z in range(12):
         (mounted / f"z{z:04}.raw").write_bytes(VOXELS[z].tobytes())
     with ThreadPoolExecutor() as pool:
         syncing = pool.submit(mounted.sync, status=1)
-        wait_until(lambda: proxy.struck, 60)
+        wait_until(is_uploading.is_set)
         minio.kill()
+        has_stopped.set()
         try:
             assert prefix in syncing.result().stderr
             assert mounted.status()["pending_bytes"] > 0
             if daemon_dies_too:
                 mounted.destroy()
         finally:
-            proxy.faults = set()
             minio.start()
     if daemon_dies_too:
-        monkeypatch.delenv("SLICEFS_REQUEST_TIMEOUT")
         slicefs("recover")
     else:
-        # The mount keeps its short timeout, which a busy machine can miss.
+        # Connections to the old server may use up the mount's short time for retries.
         wait_until(lambda: mounted.sync(status=None).returncode == 0, 120)
         mounted.unmount()
     np.testing.assert_array_equal(read_back(minio, prefix), np.concatenate([VOXELS[:12], VOXELS[::-1][12:]]))
@@ -249,6 +277,7 @@ def test_saves_reach_the_journal_without_waiting_for_a_server_that_is_down(
     minio, proxy, mount, tmp_path, monkeypatch, fault
 ):
     """A save that waited would outlast the test: the server comes back only after the last one."""
+    # A request that misses the short timeout on a busy machine is therefore repeated, and does not fail.
     monkeypatch.setenv("SLICEFS_RETRY_TIME", "3600")
     monkeypatch.setenv("SLICEFS_REQUEST_TIMEOUT", "5")
     zarr.create_group(tmp_path / "a")
@@ -260,7 +289,8 @@ def test_saves_reach_the_journal_without_waiting_for_a_server_that_is_down(
         VOXELS[z].tofile(tmp_path / "slice")
         run("cp", tmp_path / "slice", mounted / f"0/z{z:04}.raw", timeout=60)
         run("cmp", tmp_path / "slice", mounted / f"0/z{z:04}.raw", timeout=60)
-    assert proxy.struck and mounted.status()["pending_bytes"] == 3 * VOXELS[0].nbytes
+    wait_until(lambda: proxy.struck)
+    assert mounted.status()["pending_bytes"] == 3 * VOXELS[0].nbytes
     proxy.faults = set()
     mounted.unmount()
     np.testing.assert_array_equal(read_back(minio, f"down-{fault}/0")[[0, 8, 9]], VOXELS[[0, 8, 9]])

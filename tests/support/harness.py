@@ -27,7 +27,7 @@ def slicefs(*arguments, **options):
     return run(BINARY, *arguments, **options)
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"

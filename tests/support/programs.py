@@ -17,7 +17,8 @@ BIOFORMATS_JAR = PROJECT / "target/tools/bioformats/bioformats/jars/bioformats_p
 def display():
     """Starts an X server, and gives the environment in which programs use it."""
     # The server picks a free number itself, so that tests which run at once cannot take the same.
-    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "640x480x24"]
+    # Without -noreset it restarts after each program, and turns away one that connects meanwhile.
+    command = ["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp", "-screen", "0", "640x480x24"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             yield os.environ | {"DISPLAY": f":{int(server.stdout.readline())}"}

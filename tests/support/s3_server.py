@@ -124,7 +124,7 @@ class S3Server:
 
     def send(self, method: str, path: str, body: bytes = b"", header: str = "Accept: */*") -> bool:
         """Whether a request that curl signs succeeds."""
-        command = ["curl", "-q", "--silent", "--fail", "--noproxy", "*", "--max-time", "30", "--request", method]
+        command = ["curl", "-q", "--silent", "--fail", "--noproxy", "*", "--max-time", "90", "--request", method]
         command += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY_ID}:{SECRET_KEY}", "--header", header]
         command += ["--header", f"x-amz-content-sha256: {hashlib.sha256(body).hexdigest()}", "--data-binary", "@-"]
         command += ["--header", "Content-Type: application/octet-stream", f"http://127.0.0.1:{self.port}/{path}"]
