@@ -8,7 +8,7 @@
 //!   way: to use the disk, to forget something of its own, or to skip a prefetch.
 //! - [`Account::reserve`] waits. It is for work that ends by itself, such as coding a chunk.
 //! - [`Budget::charge`] always succeeds. It is for memory that is already in use; its owner
-//!   watches [`Budget::is_over`], and shrinks.
+//!   must shrink when it passes its share.
 //!
 //! Lock order: the budget's lock is innermost, and is not held while evicting. So any lock may be
 //! held while reserving, but for those of a [`Reclaim`] itself.
@@ -128,10 +128,6 @@ impl Budget {
     #[cfg(test)]
     pub(crate) fn peak(&self) -> u64 {
         self.state.lock().peak
-    }
-
-    pub(crate) fn is_over(&self, purpose: Use) -> bool {
-        self.used(purpose) > self.share(purpose)
     }
 
     /// Reclaimers are asked in the order in which they were added.
@@ -427,9 +423,9 @@ mod tests {
         assert_eq!((budget.used(Use::Cached), staged.bytes()), (600, 150));
 
         let names = budget.charge(Use::Names, 101);
-        assert!(budget.is_over(Use::Names));
+        assert_eq!(budget.used(Use::Names), 101);
         drop(names);
-        assert!(!budget.is_over(Use::Names));
+        assert_eq!(budget.used(Use::Names), 0);
         assert_eq!(budget.peak(), 800);
     }
 

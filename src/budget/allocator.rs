@@ -12,7 +12,10 @@ pub(crate) fn tune_allocator() {
             libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
             libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
             // Each arena keeps freed memory of its own, which no budget sees.
-            libc::mallopt(libc::M_ARENA_MAX, (2 * cores).min(16) as i32);
+            // A number that the user has given to glibc stays.
+            if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
+                libc::mallopt(libc::M_ARENA_MAX, (2 * cores).min(16) as i32);
+            }
         }
     }
 }

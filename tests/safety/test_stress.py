@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -41,23 +40,12 @@ def resources(pid):
     return np.array([len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]), int(status["RssAnon"][:-2]) >> 10])
 
 
-@contextmanager
-def on_two_cores():
-    """Also holds for the programs that this thread starts meanwhile."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:2])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
 @BOTH_PATHS
 def test_32_readers_and_writers_share_a_cache_of_a_few_chunks(flags, tmp_path, mount):
     pattern = random_volume((128, 128), "uint32")
     store = stores.make_zarr3(tmp_path / "scan.zarr", np.stack([pattern] * 16), (4, 64, 64))
-    with on_two_cores():
-        mounted = mount(store, "--rw", "--cache-size", "256K", *flags)
+    # glibc cannot trim the freed memory at the top of any arena but its first, and that would look like a leak.
+    mounted = mount(store, "--rw", "--cache-size", "256K", *flags, env=os.environ | {"MALLOC_ARENA_MAX": "1"})
     closed = [0] * 16
 
     def write(z):
@@ -81,9 +69,8 @@ def test_32_readers_and_writers_share_a_cache_of_a_few_chunks(flags, tmp_path, m
         in_parallel(*(lambda job=job, z=z: job(z) for z in range(16) for job in (write, read)))
         mounted.sync()
         used.append(resources(mounted.pid))
-    # Each round moves 20 MiB through 320 files. On two cores the allocator has three arenas besides its main one, and
-    # each may keep 8 MiB of freed memory at its top, where trimming does not reach.
-    wait_until(lambda: (resources(mounted.pid) <= used[0] + [2, 2, 8 + 3 * 8]).all(), seconds=90)
+    # Each round moves 20 MiB through 320 files.
+    wait_until(lambda: (resources(mounted.pid) <= used[0] + [2, 2, 8]).all(), seconds=90)
     assert mounted.status()["errors"] == []
     mounted.unmount()
     assert (stores.read(store) - pattern == 50).all()
