@@ -81,7 +81,9 @@ fn a_surviving_chunk_tells_growth_from_recreation() {
         (|store| store.describe(2, "|i1"), Continuity::Recreated),
         (
             |store| {
-                store.storage.delete(&store.chunk_key()).unwrap();
+                for chunks in ["a/0.0", "a/0"] {
+                    store.storage.delete_tree(chunks).unwrap();
+                }
                 store.describe(6, "|u1");
             },
             Continuity::Unknown,
