@@ -1,6 +1,6 @@
 //! The one memory budget. Everything that grows with use holds a [`Reservation`] from it.
 //!
-//! The limit is `--cache-size`. Cached voxels fill whatever nobody else needs, and are evicted
+//! The limit comes from `--cache-size`. Cached voxels fill what nobody else needs, and are evicted
 //! when somebody does. Every other [`Use`] has a largest share, so that none can starve the cache.
 //! There are three ways to get memory:
 //!
@@ -86,6 +86,13 @@ impl State {
 }
 
 impl Budget {
+    /// A large cache leaves some of its size unused, for the freed memory that the allocator keeps
+    /// when names, encoded chunks and voxels take turns in it.
+    pub(crate) fn for_cache_size(bytes: u64) -> Arc<Self> {
+        let unused = (bytes.saturating_sub(128 << 20) / 4).min(64 << 20);
+        Self::new(bytes - unused)
+    }
+
     pub(crate) fn new(limit: u64) -> Arc<Self> {
         Arc::new(Self {
             limit,

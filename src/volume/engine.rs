@@ -79,7 +79,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(settings: Settings) -> Arc<Self> {
-        let budget = Budget::new(settings.cache_bytes);
+        let budget = Budget::for_cache_size(settings.cache_bytes);
         budget.pay_for_indexes();
         let pool = Pool::new(&budget);
         let spill = Spill::new(settings.spill_dir.clone(), settings.disk_bytes);
