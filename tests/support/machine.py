@@ -26,6 +26,8 @@ for folder in /usr /etc /var; do
     mount -t overlay -o lowerdir=$folder,upperdir=/run/upper$folder,workdir=/run/work$folder overlay $folder
 done
 mount -t tmpfs -o mode=755 tmpfs /mnt
+# mount(8) clears HOME, so its helper looks root's home up, and would keep journals in the real one.
+sed -i '/^root:/s#:/root:#:/run/root:#' /etc/passwd
 mknod -m 666 /run/fuse c 10 229
 mount --bind /run/fuse /dev/fuse
 : >/etc/fuse.conf
