@@ -396,3 +396,33 @@ impl Records {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Source;
+    use crate::storage::LocalStorage;
+
+    #[test]
+    fn of_many_names_only_the_latest_and_those_in_use_are_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let storage: Arc<dyn Storage> = Arc::new(LocalStorage::new(folder.path()));
+        let metadata = serde_json::json!({
+            "zarr_format": 2, "shape": [2, 2], "chunks": [2, 2], "dtype": "|u1", "order": "C",
+        });
+        let document = metadata.to_string();
+        storage.put("a/.zarray", document.as_bytes()).unwrap();
+        let array = Source::open_key(&storage, "a").unwrap();
+
+        let folders = OutFolders::new(Duration::ZERO, Arc::default());
+        let held = folders.named("held", &*array);
+        for job in 0..10_000 {
+            folders.named(&format!("job{job}"), &*array);
+        }
+        assert!(Arc::ptr_eq(&held, &folders.named("held", &*array)));
+        let names = folders.names.lock();
+        let alive = names.in_use.values().filter_map(Weak::upgrade);
+        assert_eq!(alive.count(), NAMES_KEPT.get());
+        assert!(names.in_use.len() <= 8 * NAMES_KEPT.get());
+    }
+}
