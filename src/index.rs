@@ -13,6 +13,7 @@ mod dtype;
 mod grid;
 mod lattice;
 mod placement;
+mod processor;
 mod region;
 mod schedule;
 mod selection;

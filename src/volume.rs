@@ -34,7 +34,7 @@ use std::time::{Duration, SystemTime};
 use crate::error::{Kind, Result, fail};
 use crate::format::{Array, Description};
 use crate::index::{Lattice, Placement, Selection};
-pub(crate) use buffers::HUGE_PAGE;
+pub(crate) use buffers::{HUGE_PAGE, PAGE_OFFSET};
 use dataset::Dataset;
 pub(crate) use engine::{Engine, Settings};
 #[cfg(any(test, fuzzing))]

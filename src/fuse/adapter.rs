@@ -364,7 +364,7 @@ impl Filesystem for Adapter {
         };
         let reply = self.interrupts.allow(request, reply);
         self.serve(move |this| {
-            let (out, mut lent) = (&mut buffer[..size as usize], LentRows::default());
+            let (out, mut lent) = (buffer.bytes(), LentRows::default());
             let request = ReadRequest {
                 lent: &mut lent,
                 abandoned: reply.abandoned(),

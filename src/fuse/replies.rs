@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
 use crate::error::{IoContext, Result};
-use crate::volume::HUGE_PAGE;
+use crate::volume::{HUGE_PAGE, PAGE_OFFSET};
 
 /// More buffers than this are made only while that many reads are under way.
 const MOST_KEPT: usize = 6;
@@ -21,9 +21,25 @@ pub(super) struct Replies {
     made: AtomicUsize,
 }
 
+pub(super) struct ReplyBuffer {
+    mapping: MmapMut,
+    len: usize,
+}
+
+impl ReplyBuffer {
+    /// Their content is stale.
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        &mut self.mapping[PAGE_OFFSET..][..self.len]
+    }
+}
+
 impl Replies {
-    /// At least `len` bytes, of stale content.
-    pub(super) fn take(&self, len: usize) -> Result<MmapMut> {
+    pub(super) fn take(&self, len: usize) -> Result<ReplyBuffer> {
+        let mapping = self.map(PAGE_OFFSET + len)?;
+        Ok(ReplyBuffer { mapping, len })
+    }
+
+    fn map(&self, len: usize) -> Result<MmapMut> {
         if len < HUGE_PAGE {
             if let Some(spare) = self.spare.lock().pop() {
                 return Ok(spare);
@@ -39,9 +55,9 @@ impl Replies {
         MmapMut::map_anon(len | 1).at("memory for a reply")
     }
 
-    pub(super) fn give_back(&self, buffer: MmapMut) {
-        if buffer.len() == HUGE_PAGE {
-            self.spare.lock().push(buffer);
+    pub(super) fn give_back(&self, buffer: ReplyBuffer) {
+        if buffer.mapping.len() == HUGE_PAGE {
+            self.spare.lock().push(buffer.mapping);
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use super::processor;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Loop {
     pub(super) count: usize,
@@ -109,20 +111,44 @@ impl Transfer {
     pub(crate) fn copy(&self, source: &[u8], target: &mut [u8]) {
         // A length known to the compiler becomes plain moves: single voxels and common chunk rows.
         let run = match self.piece {
-            1 => Self::run::<1>,
-            2 => Self::run::<2>,
-            4 => Self::run::<4>,
-            8 => Self::run::<8>,
-            32 => Self::run::<32>,
-            64 => Self::run::<64>,
-            128 => Self::run::<128>,
-            _ => Self::run::<ANY_LENGTH>,
+            1 => Self::run::<1, false>,
+            2 => Self::run::<2, false>,
+            4 => Self::run::<4, false>,
+            8 => Self::run::<8, false>,
+            32 => Self::run::<32, false>,
+            64 => Self::run::<64, false>,
+            128 => Self::run::<128, false>,
+            _ => Self::run::<ANY_LENGTH, false>,
         };
         run(self, &self.loops, (source, self.from), (target, self.to));
     }
 
+    /// As [`Self::copy`], for a target that will have left the processor's cache before it is read.
+    /// Its old bytes are then not fetched just to be overwritten, which halves the time.
+    pub(crate) fn copy_past_cache(&self, source: &[u8], target: &mut [u8]) {
+        let start = target.as_ptr().addr().wrapping_add_signed(self.to);
+        if !start.is_multiple_of(CACHE_LINE) || !self.writes_whole_lines_once() {
+            return self.copy(source, target);
+        }
+        let _fence = processor::Fence;
+        self.run::<ANY_LENGTH, true>(&self.loops, (source, self.from), (target, self.to));
+    }
+
+    /// Whether the pieces are whole cache lines if the first starts at one, and none overlaps another.
+    fn writes_whole_lines_once(&self) -> bool {
+        let mut span = self.piece;
+        for each in self.loops.iter().rev().filter(|each| each.count > 1) {
+            let step = each.to.unsigned_abs();
+            if step < span || !step.is_multiple_of(CACHE_LINE) {
+                return false;
+            }
+            span += step * (each.count - 1);
+        }
+        self.piece.is_multiple_of(CACHE_LINE)
+    }
+
     /// Runs the two innermost `loops` itself, and calls itself for each turn of an outer one.
-    fn run<const PIECE: usize>(
+    fn run<const PIECE: usize, const PAST_CACHE: bool>(
         &self,
         loops: &[Loop],
         (source, from): (&[u8], isize),
@@ -139,7 +165,7 @@ impl Transfer {
             [outer, inner] => (outer, inner),
             [outer, ..] => {
                 for step in 0..outer.count as isize {
-                    self.run::<PIECE>(
+                    self.run::<PIECE, PAST_CACHE>(
                         &loops[1..],
                         (source, from + step * outer.from),
                         (target, to + step * outer.to),
@@ -154,10 +180,18 @@ impl Transfer {
                 if PIECE >= 32 {
                     let ahead = target.as_ptr().wrapping_offset(to + ROWS_AHEAD * outer.to);
                     for line in (0..PIECE).step_by(CACHE_LINE) {
-                        prefetch(ahead.wrapping_add(line));
+                        processor::prefetch(ahead.wrapping_add(line));
                     }
                 }
-                target[to as usize..][..piece].copy_from_slice(&source[from as usize..][..piece]);
+                let bytes = &source[from as usize..][..piece];
+                let place = &mut target[to as usize..][..piece];
+                if PAST_CACHE {
+                    // SAFETY: `copy_past_cache` has checked that no two pieces overlap, and keeps
+                    // `target` borrowed until it drops its fence.
+                    unsafe { processor::write_past_cache(bytes, place) };
+                } else {
+                    place.copy_from_slice(bytes);
+                }
                 from += inner.from;
                 to += inner.to;
             }
@@ -165,12 +199,34 @@ impl Transfer {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-fn prefetch(address: *const u8) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    // SAFETY: every x86-64 processor has this instruction, which is a hint and faults on no address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[cfg(not(target_arch = "x86_64"))]
-fn prefetch(_: *const u8) {}
+    #[test]
+    fn copying_past_the_cache_moves_the_same_bytes() {
+        let source: Vec<u8> = (0..1 << 14).map(|at| (at % 251) as u8).collect();
+        // The piece, where it starts in the target, the step of each loop there, and whether the
+        // pieces are whole lines that are written once.
+        let cases = [
+            (128, 0, [1024, 256], true),
+            (64, 3072, [-1024, 64], true),
+            (64, 16, [1024, 256], true),
+            (96, 0, [1024, 256], false),
+            (64, 0, [1024, 80], false),
+            (128, 0, [256, 128], false),
+        ];
+        for (piece, to, [outer, inner], is_streamed) in cases {
+            let turns = |from, to| Loop { count: 3, from, to };
+            let loops = SmallVec::from_slice(&[turns(4099, outer), turns(301, inner)]);
+            let transfer = Transfer::new(5, to, piece, loops);
+            assert_eq!(transfer.writes_whole_lines_once(), is_streamed);
+            let (mut expected, mut memory) = (vec![0; 8192], vec![0; 8192 + CACHE_LINE]);
+            let aligned = memory.as_ptr().align_offset(CACHE_LINE);
+            let found = &mut memory[aligned..][..8192];
+            transfer.copy(&source, &mut expected);
+            transfer.copy_past_cache(&source, found);
+            assert_eq!(found, expected);
+        }
+    }
+}

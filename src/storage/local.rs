@@ -21,6 +21,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::settings::Settings;
@@ -178,7 +179,7 @@ impl Storage for LocalStorage {
             .within(metadata.len())
             .and_then(|range| read_range(&file, range));
         Ok(Some(Fetched {
-            bytes: bytes.map_err(|error| error.within(path.display()))?.into(),
+            bytes: bytes.map_err(|error| error.within(path.display()))?,
             stat: stat_of(&metadata),
         }))
     }
@@ -403,11 +404,15 @@ fn current_metadata(path: &Path) -> io::Result<Metadata> {
     }
 }
 
-fn read_range(file: &File, range: Range<u64>) -> Result<Vec<u8>> {
+fn read_range(file: &File, range: Range<u64>) -> Result<Bytes> {
+    const CACHE_LINE: usize = 64;
     let count = (range.end - range.start) as usize;
-    let mut bytes = Vec::with_capacity(count);
-    while bytes.len() < count {
-        let at = range.start + bytes.len() as u64;
+    let mut bytes: Vec<u8> = Vec::with_capacity(CACHE_LINE + count);
+    // The kernel copies fastest if the bytes keep their places within cache lines.
+    let padding = (range.start as usize).wrapping_sub(bytes.as_ptr().addr()) % CACHE_LINE;
+    bytes.resize(padding, 0);
+    while bytes.len() < padding + count {
+        let at = range.start + (bytes.len() - padding) as u64;
         match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), at) {
             // On NFS, a file that another host replaces is gone even for those who have it open.
             Ok(0) | Err(Errno::STALE) => fail!(Conflict, "it changed while it was read"),
@@ -415,8 +420,7 @@ fn read_range(file: &File, range: Range<u64>) -> Result<Vec<u8>> {
             Err(cause) => return Err(Error::io("reading it", cause.into())),
         }
     }
-    bytes.truncate(count);
-    Ok(bytes)
+    Ok(Bytes::from(bytes).slice(padding..padding + count))
 }
 
 /// Syncs a filled lock file, and gives the version that it will have as the object.

@@ -18,6 +18,13 @@ use crate::error::{IoContext, Result};
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Anything smaller would waste much of its last page.
 const SMALLEST_MAPPED: usize = 16 << 10;
+/// How far into its first page a buffer starts, if the kernel may copy it to a reader.
+///
+/// Some AMD processors copy six times more slowly when the target lies less than 32 bytes further
+/// into its page than the source, and `malloc` puts a reader's large buffer 16 bytes into a page.
+pub(crate) const PAGE_OFFSET: usize = 21 * 64;
+/// A smaller buffer is not worth the page more that the offset takes.
+const SMALLEST_OFFSET: usize = 256 << 10;
 
 /// Bytes of small buffers that went back to the allocator since it last returned memory.
 static FREED_TO_HEAP: AtomicUsize = AtomicUsize::new(0);
@@ -112,7 +119,7 @@ impl Pool {
         if len < SMALLEST_MAPPED {
             return Ok(Buffer(Backing::Small(vec![0; len])));
         }
-        let capacity = len.next_multiple_of(page_size());
+        let capacity = (offset_for(len) + len).next_multiple_of(page_size());
         let spare = self.spares.lock().take(capacity);
         let piece = match spare {
             Some(piece) => piece,
@@ -131,7 +138,8 @@ impl Pool {
             FREED_TO_HEAP.store(0, Relaxed);
             release_free_memory();
         }
-        let count = (HUGE_PAGE / capacity).max(1);
+        // The pages for their offsets may lie beyond the huge page.
+        let count = ((HUGE_PAGE + HUGE_PAGE / 64) / capacity).max(1);
         let mapping = MmapMut::map_anon((count * capacity).next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
         let mapping = Arc::new(MmapRaw::from(
             mapping.at("memory for a chunk (lower --cache-size)")?,
@@ -185,11 +193,31 @@ impl Reclaim for Pool {
     }
 }
 
+fn offset_for(len: usize) -> usize {
+    if len < SMALLEST_OFFSET {
+        0
+    } else {
+        PAGE_OFFSET
+    }
+}
+
 impl Buffer {
+    /// The memory that it takes, which may be a little more than its length.
+    pub(super) fn held_bytes(&self) -> u64 {
+        match &self.0 {
+            Backing::Mapped {
+                piece: Some(piece), ..
+            } => piece.capacity as u64,
+            _ => self.len() as u64,
+        }
+    }
+
     fn mapped(piece: &Option<Piece>, len: usize) -> *mut [u8] {
-        let whole = |piece: &Piece| (piece.mapping.as_mut_ptr().wrapping_add(piece.offset), len);
-        let (start, len) = piece.as_ref().map_or((std::ptr::dangling_mut(), 0), whole);
-        std::ptr::slice_from_raw_parts_mut(start, len)
+        let Some(piece) = piece else {
+            return std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0);
+        };
+        let start = piece.offset + offset_for(len);
+        std::ptr::slice_from_raw_parts_mut(piece.mapping.as_mut_ptr().wrapping_add(start), len)
     }
 }
 
@@ -199,8 +227,8 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Backing::Small(bytes) => bytes,
-            // SAFETY: the piece keeps its initialised mapping alive, is at least `len` long, and
-            // overlaps no other piece.
+            // SAFETY: the piece keeps its initialised mapping alive, has room for `len` bytes and
+            // their offset, and overlaps no other piece.
             Backing::Mapped { piece, len, .. } => unsafe { &*Self::mapped(piece, *len) },
         }
     }
@@ -234,4 +262,35 @@ impl Drop for Buffer {
 fn page_size() -> usize {
     // SAFETY: `sysconf` takes no pointers, and this name is always supported.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_buffers_start_within_a_page_and_overlap_no_other() {
+        let pool = Pool::new(&Budget::new(64 << 20));
+        // Each length, and how far into a page its buffers start.
+        let cases = [
+            (SMALLEST_MAPPED, 0),
+            (SMALLEST_OFFSET - 1, 0),
+            (SMALLEST_OFFSET, PAGE_OFFSET),
+            (HUGE_PAGE - PAGE_OFFSET, PAGE_OFFSET),
+            (HUGE_PAGE, PAGE_OFFSET),
+        ];
+        for (len, offset) in cases {
+            let mut buffers = Vec::new();
+            for number in 0..10 {
+                let mut buffer = pool.take(len).unwrap();
+                assert_eq!(buffer.as_ptr().addr() % page_size(), offset);
+                assert!(buffer.held_bytes() >= (offset + len) as u64);
+                buffer.fill(number);
+                buffers.push(buffer);
+            }
+            for (number, buffer) in (0..).zip(&buffers) {
+                assert_eq!((buffer[0], buffer[len - 1]), (number, number));
+            }
+        }
+    }
 }

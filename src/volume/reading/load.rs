@@ -224,7 +224,7 @@ impl<'a> Loading<'a> {
             transfers.extend(decoded.transfer(&joined.placement));
         }
         for transfer in Transfer::interleave(transfers.into_iter()) {
-            transfer.copy(&joined.scratch, &mut joined.voxels);
+            transfer.copy_past_cache(&joined.scratch, &mut joined.voxels);
         }
         joined.is_begun = true;
         Ok(())
@@ -249,7 +249,7 @@ impl<'a> Loading<'a> {
         // A chunk that is larger than half the budget is charged only that half. If it filled the
         // budget, the next small reservation would evict it, and each read would decode it again.
         // Only one chunk is undercharged at a time, since loading another evicts this one.
-        let bytes = (buffer.len() as u64).min(self.sizes.cache_bytes / 2);
+        let bytes = buffer.held_bytes().min(self.sizes.cache_bytes / 2);
         let memory = Memory {
             buffer,
             _reservation: self.work.split_off(Use::Cached, bytes),
