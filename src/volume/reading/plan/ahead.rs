@@ -13,6 +13,8 @@ use crate::volume::reading::sizes::Sizes;
 const MOST_AT_ONCE: u64 = 4096;
 /// A reader that started in the middle of a plane may want only a box, until it has read this much.
 const LONG_RUN_BYTES: u64 = 4 << 20;
+/// More than a program reads at once when it looks for a header.
+const BULK_READ_BYTES: u64 = 512 << 10;
 
 /// How far a track's prefetch has got, so that nothing is asked for twice.
 #[derive(Default)]
@@ -169,10 +171,15 @@ pub(super) fn prefetch(
 fn part_to_prefetch(sizes: &Sizes, step: &Step, track: &Track) -> Option<Region> {
     let mut steps = step.file.spans().iter().zip(&sizes.grid.cell);
     let skips_chunks = steps.any(|(span, cell)| span.len > 1 && span.step.unsigned_abs() > *cell);
-    if track.reads < 2 || skips_chunks {
+    if skips_chunks {
         return None;
     }
     let plane = step.plane.bounds();
+    if track.reads < 2 {
+        // Waiting for the second read of a slice would leave loaders idle at the end of the first.
+        let is_bulk = step.voxels.saturating_mul(sizes.item_size) >= BULK_READ_BYTES;
+        return (step.is_slice && is_bulk && step.part.start == plane.start).then_some(plane);
+    }
     if track.direction != 0 {
         let part = track.expected_part(step)?;
         // Rows of one tile of a tiled file say nothing of the tile below.

@@ -163,8 +163,18 @@ fn a_second_reader_spills_and_leaves_the_first_its_memory() {
 fn prefetch_follows_what_is_read() {
     type Case = (&'static str, fn(&mut Reads), Range<usize>, Range<usize>);
     // The reads, how many chunks are prefetched, and how many of those are never read.
-    let cases: [Case; 13] = [
-        ("one slice", |reads| reads.slices(0, [70]), 0..1, 0..1),
+    let cases: [Case; 14] = [
+        ("one slice", |reads| reads.slices(0, [70]), 128..129, 0..1),
+        (
+            "the head of a slice",
+            |reads| {
+                let slice = Region::from_ranges([70..71, 0..1024, 0..1024]);
+                let head = [70..71, 0..64, 0..1024];
+                reads.read(&Selection::of_region(&slice), head, false);
+            },
+            0..1,
+            0..1,
+        ),
         (
             "two voxels",
             |reads| reads.rows([70..72, 9..10, 9..10]),
