@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Position, Region, element_count};
+use super::{Position, Region};
 
 /// The positions `start, start + step, ...`, ascending. `step` is at least 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,11 +78,17 @@ impl Lattice {
     }
 
     pub(crate) fn count(&self) -> u64 {
-        element_count(&self.shape()).unwrap_or(u64::MAX)
+        let lens = self.0.iter().map(|run| run.len);
+        lens.fold(1, u64::saturating_mul)
     }
 
     pub(crate) fn bounds(&self) -> Region {
         Region::from_ranges(self.0.iter().map(|run| run.start..run.end()))
+    }
+
+    pub(crate) fn is_within(&self, region: &Region) -> bool {
+        let mut runs = self.0.iter().enumerate();
+        runs.all(|(axis, run)| region.start[axis] <= run.start && run.end() <= region.end[axis])
     }
 
     pub(crate) fn clip(&self, region: &Region) -> Option<Self> {

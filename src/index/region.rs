@@ -50,7 +50,8 @@ impl Region {
 
     /// Saturates, so a box too large to count never passes for a small one.
     pub(crate) fn count(&self) -> u64 {
-        element_count(&self.shape()).unwrap_or(u64::MAX)
+        let ends = self.start.iter().zip(&self.end);
+        ends.fold(1, |count, (start, end)| count.saturating_mul(end - start))
     }
 
     pub(crate) fn intersect(&self, other: &Self) -> Option<Self> {

@@ -8,7 +8,7 @@ use lru::LruCache;
 use smallvec::SmallVec;
 
 use super::{Block, BlockOrder, Load, Purpose, Query, Voxels};
-use crate::index::{Grid, Region};
+use crate::index::{Grid, Lattice, Region};
 
 /// A block has voxels, a load, or both while the voxels are checked against the storage.
 pub(super) struct Entry {
@@ -120,7 +120,7 @@ impl Blocks {
     }
 
     /// A block that can serve `needed`, which lies within `chunk`.
-    pub(super) fn serving(&self, query: &Query, chunk: &[u64], needed: &Region) -> Option<u64> {
+    pub(super) fn serving(&self, query: &Query, chunk: &[u64], needed: &Lattice) -> Option<u64> {
         let serves = |entry: &Entry| {
             let is_sparse = matches!(&entry.loaded, Some((voxels, _)) if voxels.is_sparse);
             let has_other_rows = entry.block.order.is_transposed != query.form.order.is_transposed;
@@ -134,7 +134,7 @@ impl Blocks {
             {
                 return false;
             }
-            entry.block.region.contains(needed)
+            needed.is_within(&entry.block.region)
         };
         let mut holders = self.holders(chunk).iter().copied();
         holders.find(|id| self.entries.peek(id).is_some_and(serves))

@@ -212,7 +212,7 @@ impl Table {
         };
         let part = along(row, axis, run);
         let blocks = self.datasets.get(&query.dataset);
-        match blocks.and_then(|blocks| blocks.serving(query, chunk, &part.bounds())) {
+        match blocks.and_then(|blocks| blocks.serving(query, chunk, &part)) {
             Some(id) => Need::Block(id),
             None if query.purpose == Purpose::Peek || (query.is_hidden)(&part) => Need::Nothing,
             None => Need::NewBlock,

@@ -122,7 +122,9 @@ impl Pending {
         look_up: impl Fn(&[Position]) -> Vec<Base>,
     ) -> Result<()> {
         let pieces = commit.pieces(current);
-        let objects: BTreeSet<&Position> = pieces.iter().map(|(object, _)| object).collect();
+        let mut objects: Vec<&Position> = pieces.iter().map(|(object, _)| object).collect();
+        objects.sort_unstable();
+        objects.dedup();
         let mut bases = HashMap::new();
         let mut state = self.state.lock();
         // The storage is asked without the lock, and meanwhile more objects may be published.
