@@ -143,12 +143,12 @@ def box_by_itk(path: Path) -> Iterator[Voxels]:
     yield sitk.GetArrayFromImage(reader.Execute())
 
 
-def box(work: Work, name: str, is_mounted: bool) -> None:
+def box(work: Work, name: str, is_mounted: bool, flags: tuple[str, ...] = ()) -> None:
     """From the file `name` of a mount, or by the same calls from a file on the local disk."""
     read = {"volume.raw": box_by_pread, "volume.npy": box_by_mapping, "volume.mha": box_by_itk}[name]
     wanted = [work.volumes.voxels("A")[BOX]]
     if is_mounted:
-        with work.mounted(work.warm("A")) as root:
+        with work.mounted(work.warm("A"), *flags) as root:
             work.consume(read(root / name), wanted)
     else:
         work.warm("A.npy")

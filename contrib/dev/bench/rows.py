@@ -74,10 +74,11 @@ def sweep(store: str, layout: str, name: str) -> Row:
     return Row(f"Sweep {store} as {name}", case(reads.sweep, store=store, layout=layout), peers, notes)
 
 
-def box(name: str, how: str, target: float | None) -> Row:
+def box(name: str, how: str, target: float | None, *flags: str) -> Row:
     cases = [case(reads.tensorstore_box), case(reads.box, name=name, is_mounted=False)]
     peer = Peer("tensorstore plus a local file", cases, target, is_sum=True)
-    return Row(f"A box of 4 chunks {how}", case(reads.box, name=name, is_mounted=True), [peer], ["decoded", "unused"])
+    ours = case(reads.box, name=name, is_mounted=True, flags=flags)
+    return Row(f"A box of 4 chunks {how}", ours, [peer], ["decoded", "unused"])
 
 
 def write(label: str, store: str, cache: str, peer: Peer) -> Row:
@@ -132,6 +133,7 @@ ROWS = [
     box("volume.mha", "by ITK", None),
     box("volume.npy", "by `mmap`", None),
     box("volume.raw", "by 8,192 `pread` calls", 2),
+    box("volume.raw", "by `pread`, with `--buffered`", None, "--buffered"),
     program("tiffcp", 64, 1.4),
     program("vips copy", 16, None),
     Row(
