@@ -27,7 +27,7 @@ pub(super) struct ReplyBuffer {
 }
 
 impl ReplyBuffer {
-    /// Their content is stale.
+    /// It holds whatever the last reply left.
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         &mut self.mapping[PAGE_OFFSET..][..self.len]
     }

@@ -22,9 +22,10 @@ const SMALLEST_MAPPED: usize = 16 << 10;
 ///
 /// Some AMD processors copy six times more slowly when the target lies less than 32 bytes further
 /// into its page than the source, and `malloc` puts a reader's large buffer 16 bytes into a page.
+/// This is a whole number of cache lines, and far from the powers of two that rows tend to have.
 pub(crate) const PAGE_OFFSET: usize = 21 * 64;
-/// A smaller buffer is not worth the page more that the offset takes.
-const SMALLEST_OFFSET: usize = 256 << 10;
+/// A smaller buffer is not worth the extra page that the offset takes.
+const SMALLEST_WITH_OFFSET: usize = 256 << 10;
 
 /// Bytes of small buffers that went back to the allocator since it last returned memory.
 static FREED_TO_HEAP: AtomicUsize = AtomicUsize::new(0);
@@ -107,7 +108,7 @@ impl Pool {
                 by_capacity: HashMap::new(),
                 bytes: 0,
                 paid: budget.empty(Use::Cached),
-                unpaid: (budget.limit() / 8).clamp(2 << 20, 16 << 20),
+                unpaid: with_offsets((budget.limit() / 8).clamp(2 << 20, 16 << 20) as usize) as u64,
             }),
         });
         let reclaimer: Weak<Self> = Arc::downgrade(&pool);
@@ -119,7 +120,7 @@ impl Pool {
         if len < SMALLEST_MAPPED {
             return Ok(Buffer(Backing::Small(vec![0; len])));
         }
-        let capacity = (offset_for(len) + len).next_multiple_of(page_size());
+        let capacity = capacity_for(len as u64) as usize;
         let spare = self.spares.lock().take(capacity);
         let piece = match spare {
             Some(piece) => piece,
@@ -138,8 +139,7 @@ impl Pool {
             FREED_TO_HEAP.store(0, Relaxed);
             release_free_memory();
         }
-        // The pages for their offsets may lie beyond the huge page.
-        let count = ((HUGE_PAGE + HUGE_PAGE / 64) / capacity).max(1);
+        let count = (with_offsets(HUGE_PAGE) / capacity).max(1);
         let mapping = MmapMut::map_anon((count * capacity).next_multiple_of(HUGE_PAGE) + HUGE_PAGE);
         let mapping = Arc::new(MmapRaw::from(
             mapping.at("memory for a chunk (lower --cache-size)")?,
@@ -193,8 +193,22 @@ impl Reclaim for Pool {
     }
 }
 
+/// The memory that a buffer of `len` bytes takes, which is what its reservation has to pay for.
+pub(super) fn capacity_for(len: u64) -> u64 {
+    if len < SMALLEST_MAPPED as u64 {
+        return len;
+    }
+    let end = len + offset_for(len as usize) as u64;
+    end.next_multiple_of(page_size() as u64)
+}
+
+/// Room for buffers of `bytes` in all, and for the extra page of each.
+fn with_offsets(bytes: usize) -> usize {
+    bytes + bytes / SMALLEST_WITH_OFFSET * page_size()
+}
+
 fn offset_for(len: usize) -> usize {
-    if len < SMALLEST_OFFSET {
+    if len < SMALLEST_WITH_OFFSET {
         0
     } else {
         PAGE_OFFSET
@@ -202,14 +216,8 @@ fn offset_for(len: usize) -> usize {
 }
 
 impl Buffer {
-    /// The memory that it takes, which may be a little more than its length.
-    pub(super) fn held_bytes(&self) -> u64 {
-        match &self.0 {
-            Backing::Mapped {
-                piece: Some(piece), ..
-            } => piece.capacity as u64,
-            _ => self.len() as u64,
-        }
+    pub(super) fn capacity(&self) -> u64 {
+        capacity_for(self.len() as u64)
     }
 
     fn mapped(piece: &Option<Piece>, len: usize) -> *mut [u8] {
@@ -274,8 +282,8 @@ mod tests {
         // Each length, and how far into a page its buffers start.
         let cases = [
             (SMALLEST_MAPPED, 0),
-            (SMALLEST_OFFSET - 1, 0),
-            (SMALLEST_OFFSET, PAGE_OFFSET),
+            (SMALLEST_WITH_OFFSET - 1, 0),
+            (SMALLEST_WITH_OFFSET, PAGE_OFFSET),
             (HUGE_PAGE - PAGE_OFFSET, PAGE_OFFSET),
             (HUGE_PAGE, PAGE_OFFSET),
         ];
@@ -284,7 +292,7 @@ mod tests {
             for number in 0..10 {
                 let mut buffer = pool.take(len).unwrap();
                 assert_eq!(buffer.as_ptr().addr() % page_size(), offset);
-                assert!(buffer.held_bytes() >= (offset + len) as u64);
+                assert!(buffer.capacity() >= (offset + len) as u64);
                 buffer.fill(number);
                 buffers.push(buffer);
             }

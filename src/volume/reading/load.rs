@@ -12,7 +12,7 @@ use crate::budget::{Account, Reservation, Use};
 use crate::error::{Result, error};
 use crate::index::{Placement, Position, Transfer};
 use crate::storage::Version;
-use crate::volume::buffers::Buffer;
+use crate::volume::buffers::{Buffer, capacity_for};
 use crate::volume::cache::{Block, Data, Load, Memory, Part, Voxels, bookkeeping_bytes};
 use crate::volume::chunks::Chunks;
 
@@ -101,14 +101,14 @@ impl<'a> Loading<'a> {
         let count = chunks.len() as u64;
         let bookkeeping = bookkeeping_bytes(count, count);
         if self.is_one_plain_chunk(block, &chunks) {
-            self.work = account.reserve(2 * sizes.chunk_bytes + bookkeeping);
+            self.work = account.reserve(2 * sizes.chunk_bytes + sizes.chunk_padding + bookkeeping);
             return self.load_chunk(block, &chunks);
         }
         let decoded = sizes.decoded_together.min(count);
         let fetched = sizes.most_fetched.max(decoded).min(count);
         let block_bytes = block.region.count() * sizes.item_size;
         let in_hand = (decoded + (fetched + decoded).min(count)) * sizes.chunk_bytes;
-        self.work = account.reserve(block_bytes + in_hand + bookkeeping);
+        self.work = account.reserve(capacity_for(block_bytes) + in_hand + bookkeeping);
         // Taken at once, while the buffers of the blocks that have just been evicted are spare.
         let joined = Joined {
             placement: block.placement(sizes.item_size as usize),
@@ -249,7 +249,7 @@ impl<'a> Loading<'a> {
         // A chunk that is larger than half the budget is charged only that half. If it filled the
         // budget, the next small reservation would evict it, and each read would decode it again.
         // Only one chunk is undercharged at a time, since loading another evicts this one.
-        let bytes = buffer.held_bytes().min(self.sizes.cache_bytes / 2);
+        let bytes = buffer.capacity().min(self.sizes.cache_bytes / 2);
         let memory = Memory {
             buffer,
             _reservation: self.work.split_off(Use::Cached, bytes),

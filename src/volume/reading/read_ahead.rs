@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::sizes::Sizes;
 use crate::budget::{Budget, Use};
 use crate::index::{Lattice, Placement};
-use crate::volume::buffers::Pool;
+use crate::volume::buffers::{Pool, capacity_for};
 use crate::volume::cache::{Data, Memory, Voxels};
 use crate::volume::spill::Extent;
 
@@ -107,7 +107,9 @@ impl ReadAhead {
         let block = window.block.upgrade()?;
         let (_, extent) = spilled(&block)?;
         let mut memory = Memory {
-            _reservation: self.budget.try_reserve(Use::Cached, window.len())?,
+            _reservation: self
+                .budget
+                .try_reserve(Use::Cached, capacity_for(window.len()))?,
             buffer: self.pool.take(window.len() as usize).ok()?,
         };
         let start = window.placement.byte_range().start;

@@ -427,7 +427,7 @@ impl Reader {
         asked: Instant,
     ) {
         let bookkeeping = bookkeeping_bytes(1, 1);
-        let bytes = buffer.held_bytes() + bookkeeping;
+        let bytes = buffer.capacity() + bookkeeping;
         let Some(mut reservation) = self.shared.budget.try_reserve(Use::Cached, bytes) else {
             return self.invalidate(&old.block.region);
         };

@@ -2,6 +2,7 @@
 
 use crate::format::Description;
 use crate::index::{Grid, Position};
+use crate::volume::buffers::capacity_for;
 use crate::volume::cache::{BlockOrder, DatasetId, Form};
 
 /// Requests in flight to a remote dataset.
@@ -56,6 +57,8 @@ pub(super) struct Sizes {
     pub(super) cells: Position,
     pub(super) item_size: u64,
     pub(super) chunk_bytes: u64,
+    /// What a chunk takes beyond its bytes, if it is cached by itself.
+    pub(super) chunk_padding: u64,
     pub(super) is_remote: bool,
     pub(super) cache_bytes: u64,
     pub(super) threads: u64,
@@ -132,6 +135,7 @@ impl Sizes {
             cells,
             item_size: description.dtype.size() as u64,
             chunk_bytes,
+            chunk_padding: capacity_for(chunk_bytes) - chunk_bytes,
             is_remote,
             cache_bytes,
             threads,

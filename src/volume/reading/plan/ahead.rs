@@ -110,7 +110,10 @@ pub(super) fn prefetch(
 
     let count = footprint.count;
     let depth = form.depth.unwrap_or(grid.cell[step.axis]);
-    let bytes_each = (sizes.chunk_bytes / grid.cell[step.axis] * depth).max(1);
+    let mut bytes_each = (sizes.chunk_bytes / grid.cell[step.axis] * depth).max(1);
+    if keeping.is_whole_in_memory() {
+        bytes_each += sizes.chunk_padding;
+    }
     let earned = footprint.chunks_for(track.asked);
     let mut in_band = earned;
     if keeping.overflows {
@@ -177,6 +180,7 @@ fn part_to_prefetch(sizes: &Sizes, step: &Step, track: &Track) -> Option<Region>
     let plane = step.plane.bounds();
     if track.reads < 2 {
         // Waiting for the second read of a slice would leave loaders idle at the end of the first.
+        // It earns no more than any read does: about as many chunks again.
         let is_bulk = step.voxels.saturating_mul(sizes.item_size) >= BULK_READ_BYTES;
         return (step.is_slice && is_bulk && step.part.start == plane.start).then_some(plane);
     }

@@ -111,7 +111,9 @@ pub(super) fn choose(
     };
     let free = left_by(room, others);
     let layer = Layer::of(sizes, step, track);
-    let whole_bytes = layer.bytes(layer.depth).saturating_add(layer.bookkeeping);
+    let padding = layer.chunks.saturating_mul(sizes.chunk_padding);
+    let overhead = layer.bookkeeping.saturating_add(padding);
+    let whole_bytes = layer.bytes(layer.depth).saturating_add(overhead);
     // A layer that is in memory stays there, though the room may have shrunk a little.
     let was_in_memory = track.claim.memory > 0 && !track.claim.is_shared;
     let slack = if was_in_memory { margin } else { 0 };
@@ -124,8 +126,12 @@ pub(super) fn choose(
         on_disk = true;
     } else {
         let share = share_of(room, others);
-        let in_memory = share.memory.saturating_sub(layer.bookkeeping) / layer.plane_bytes;
+        let mut in_memory = share.memory.saturating_sub(layer.bookkeeping) / layer.plane_bytes;
         let spilled = share.disk / layer.plane_bytes;
+        // Bands are joined, and so have little padding. A whole layer may not be.
+        if whole_bytes > share.memory {
+            in_memory = in_memory.min(layer.depth - 1);
+        }
         on_disk = in_memory < layer.depth && spilled > in_memory;
         let planes = if on_disk { spilled } else { in_memory };
         // Halved, so that the cut seldom changes when the room does.
@@ -136,6 +142,8 @@ pub(super) fn choose(
     let claim = Claim {
         memory: if on_disk {
             0
+        } else if depth == layer.depth {
+            whole_bytes
         } else {
             layer.bytes(depth).saturating_add(layer.bookkeeping)
         },

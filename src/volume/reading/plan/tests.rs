@@ -141,6 +141,16 @@ fn a_layer_is_kept_where_it_fits() {
 }
 
 #[test]
+fn a_layer_fits_only_with_the_padding_of_its_chunks() {
+    // 441 chunks of 25,000 bytes are 10.5 MiB, and over 12 MiB in whole pages.
+    let mut reads = Reads::new([5, 50, 50], 1024 * MIB, 0, true);
+    let working = reads.sizes.work_bytes + reads.sizes.cache_bytes / 32;
+    reads.room.memory = working + 11 * MIB + MIB / 2;
+    reads.slices(0, 0..2);
+    assert!(reads.form().depth.is_some());
+}
+
+#[test]
 fn remote_chunks_are_fetched_side_by_side() {
     let mut reads = Reads::new(CUBE, 1024 * MIB, 0, true);
     reads.slices(0, 0..4);
