@@ -238,17 +238,17 @@ fn prefetch_follows_what_is_read() {
             900..1024,
             0..1,
         ),
-        // Eight planes are as many bytes as 32 chunks.
+        // Eight planes are as many bytes as 32 chunks. The other 128 are half of the first slice.
         (
             "a sweep that stops",
             |reads| reads.slices(0, 0..8),
-            1..33,
+            129..161,
             1..33,
         ),
         (
             "scattered slices",
             |reads| reads.slices(0, [200, 3, 130, 77]),
-            0..1,
+            512..513,
             0..1,
         ),
         (
