@@ -40,8 +40,9 @@ impl Forgetter {
         if !leave_descriptors() {
             return;
         }
-        // SAFETY: this call has no arguments, and cannot fail.
-        let thread = unsafe { libc::gettid() };
+        // SAFETY: this call has no arguments, and cannot fail. glibc has no function for it
+        // before 2.30.
+        let thread = unsafe { libc::syscall(libc::SYS_gettid) };
         self.thread.store(thread as u32, Relaxed);
         self.is_idle.store(true, Relaxed);
         for (root, paths) in batches {

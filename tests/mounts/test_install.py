@@ -263,6 +263,26 @@ def cargo_that_has_built(tmp_path):
     return os.environ | {"PATH": path, "CARGO": str(cargo), "CARGO_TARGET_DIR": str(tmp_path / "target")}
 
 
+def glibc_functions(path):
+    """The name of each that a file defines or cannot do without, and whether glibc 2.28 has that version of it."""
+    for line in run("objdump", "--dynamic-syms", path).stdout.splitlines():
+        found = re.search(r"GLIBC_2\.(\d+)\S*\s+(\w+)$", line)
+        is_optional = "*UND*" in line and line.split()[1] == "w"
+        if found and not is_optional:
+            yield found[2], int(found[1]) <= 28
+
+
+def test_the_program_calls_only_functions_that_glibc_2_28_has():
+    """Otherwise the release's wheel does not link. glibc keeps every older version of a function."""
+    libraries = re.findall(r"=> (\S+/lib[cm]\.so\.6)", run("ldd", BINARY).stdout)
+    old = {name for library in libraries for name, is_old in glibc_functions(library) if is_old}
+    called = dict(glibc_functions(BINARY))
+    assert "malloc" in old and "malloc" in called
+    # The C headers of 2.28 turn these into calls under other names.
+    renamed = re.compile(r"[fl]?stat(at)?(64)?|__isoc23_\w+")
+    assert [name for name, is_old in called.items() if not (is_old or name in old or renamed.fullmatch(name))] == []
+
+
 def test_the_wheel_and_the_files_of_a_release(cargo_that_has_built, tmp_path):
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     environment = cargo_that_has_built | {"MATURIN_PEP517_ARGS": "--profile dev --compression-method stored"}
