@@ -18,7 +18,7 @@ RECIPES = PROJECT / "contrib/cluster"
 VOXELS = random_volume((8, 24, 30), "uint16")
 TILES = "npy+tiles_8x12x8+halo_1"
 INPUT, OUTPUT = f"raw/{TILES}", f"first/{TILES}+out"
-# A 3 x 3 x 3 maximum that logs its tiles. If `hold` exists, it stalls once, half way through a save.
+# A 3 x 3 x 3 maximum that logs its tiles. If `TILE.hold` exists, it stalls once, half way through that save.
 PROGRAM = f"""#!{sys.executable}
 import os, sys, time
 from pathlib import Path
@@ -28,10 +28,10 @@ windows = np.lib.stride_tricks.sliding_window_view(np.pad(np.load(source), 1), (
 with (here / "log").open("a") as log:
     log.write(target.name + "\\n")
 with target.open("wb") as saved:
-    if (here / "hold").exists() and (here / "hold").read_text() == target.name:
+    if (hold := here / (target.name + ".hold")).exists():
         saved.write(source.read_bytes()[:500])
         saved.flush()
-        (here / "hold").rename(here / "held")
+        hold.rename(here / "held")
         time.sleep(200)
     np.save(saved, windows.max((3, 4, 5)))
 """
@@ -159,21 +159,17 @@ def test_snakemake(store, program):
 def test_slurm_array_on_s3_with_a_task_killed_and_requeued(store, program, minio, proxy, tmp_path_factory, monkeypatch):
     source = upload(minio, store, "slurm")
     stalled = slicefs("tiles", source, OUTPUT, "--part", "2/3").stdout.split()[-1]
-    Path("hold").write_text(stalled)
+    Path(f"{stalled}.hold").touch()
 
     with slurm.cluster(tmp_path_factory.mktemp("slurm"), monkeypatch):
         submit = ["sbatch", "--parsable", "--array=1-3", RECIPES / "slurm-array.sh", source, INPUT, OUTPUT, program]
         task = run(*submit).stdout.strip() + "_2"
         wait_until(Path("held").exists)
-        # Killed outright first, as when a node fails: requeueing alone would let it publish.
-        listed = run("scontrol", "listpids", run("squeue", "-h", "-j", task, "-o", "%A").stdout.strip()).stdout
-        pids = [int(line.split()[0]) for line in listed.splitlines()[1:]]
-        (daemon,) = [pid for pid in pids if Path(f"/proc/{pid}/comm").read_text() == "slicefs\n"]
-        os.kill(daemon, signal.SIGSTOP)
-        run("scontrol", "requeue", task)
-        os.kill(daemon, signal.SIGKILL)
-        wait_until(lambda: not run("squeue", "--noheader").stdout, 90)
-        assert run("scontrol", "show", "jobs").stdout.count("JobState=COMPLETED") == 3
+        slurm.kill_and_requeue(task)
+        wait_until(lambda: not run("squeue", "--noheader").stdout)
+        states = run("squeue", "--noheader", "--states=all", "--array", "--format=%T").stdout.split()
+        printed = "".join(f"{path}:\n{path.read_text()}" for path in Path().glob("slurm-*.out"))
+        assert states == ["COMPLETED"] * 3, printed
     assert tiles_run().count(stalled) == 2
     assert slicefs("tiles", source, OUTPUT, "--todo").stdout == ""
     np.testing.assert_array_equal(read_back(minio, "slurm/first"), maximum_filter(VOXELS, 3))

@@ -2,12 +2,13 @@
 
 import getpass
 import os
+import signal
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from support.harness import run, wait_until
+from support.harness import is_running, run, wait_until
 from support.s3_server import free_port
 
 # The daemons can be made to listen only on the address of the host's name, so root gives them their own name.
@@ -73,3 +74,20 @@ def cluster(folder, monkeypatch):
         finally:
             run("scancel", "--partition=all")
             wait_until(lambda: not run("squeue", "--noheader").stdout)
+
+
+def kill_and_requeue(task):
+    """As when a node fails. Requeueing alone would let the task's programs end in order."""
+    job = run("squeue", "--noheader", "--jobs", task, "--format=%A").stdout.strip()
+    pids = [int(line.split()[0]) for line in run("scontrol", "listpids", job).stdout.splitlines()[1:]]
+    names = {Path(f"/proc/{pid}/comm").read_text().strip(): pid for pid in pids}
+    names.pop("slurmstepd", None)
+    # Once stopped, none reacts to another's death. The script stays, so that Slurm does not see the task fail.
+    for pid in names.values():
+        os.kill(pid, signal.SIGSTOP)
+    del names["slurm_script"]
+    assert "slicefs" in names
+    for pid in names.values():
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, names.values())))
+    run("scontrol", "requeue", task)
