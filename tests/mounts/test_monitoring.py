@@ -20,7 +20,8 @@ def test_it_gives_the_numbers_of_the_json(mount, tmp_path):
     mounted = mount(store, "--rw")
     assert (mounted / "z0000.raw").read_bytes() == voxels[0].tobytes()
     run("cp", store / "zarr.json", mounted / "z0001.tif", status=1)
-    wait_until(lambda: mounted.status()["open_files"] == 0, 60)
+    # A file stops counting as open before its refusal is reported.
+    wait_until(lambda: (status := mounted.status())["open_files"] == 0 and status["refusals"], 60)
 
     with (mounted / "z0001.raw").open("rb"):
         status, samples = mounted.status(), scrape(mounted)

@@ -30,6 +30,8 @@ def imagej_macro(macro, scratch):
     """Runs a macro in ImageJ, and returns what it printed."""
     (scratch / "macro.ijm").write_text(f'{macro}\nprint("finished");')
     java = ["java", f"-Duser.home={scratch}", "-Dfile.encoding=UTF-8", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+    # Two JVMs that start together can contend for a file in /tmp/hsperfdata_*, and one then prints a warning.
+    java.append("-XX:-UsePerfData")
     # An error in a macro opens a dialog, which nobody closes.
     command = ["timeout", "200", *java, "-jar", IMAGEJ_JAR, "-batch", scratch / "macro.ijm"]
     with display() as environment:
