@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -155,8 +156,15 @@ def test_the_threads_flag_sets_the_decoders(wide, mount, threads):
     store, model = wide
     root = mount(store, "--threads", threads)
     sweep(root, model, range(2))
-    names = [(task / "comm").read_text() for task in Path(f"/proc/{root.pid}/task").iterdir()]
-    assert names.count("decode\n") == threads
+
+    def names():
+        for task in Path(f"/proc/{root.pid}/task").iterdir():
+            # Threads that answered a request may end at any moment.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                yield (task / "comm").read_text()
+
+    # Until a new thread first runs, it has the name of the one that started it.
+    wait_until(lambda: list(names()).count("decode\n") == threads)
 
 
 def test_a_sweep_reuses_memory_until_a_reader_comes_back(tmp_path, mount):
