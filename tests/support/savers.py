@@ -1,6 +1,7 @@
 """What the tests of stored and of refused saves share."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import mrcfile
@@ -44,15 +45,25 @@ class Scan:
         assert_same(self.array[...], self.voxels)
 
     def kept(self, name, reason):
-        """The bytes of the copy that `status` names."""
+        """The bytes of the copy that `status` names.
 
-        def reports():
-            return [report for report in self.mount.status()["rejected"] if report.startswith(f"{name} ")]
+        If a program opens its file twice, the second release replaces the report and the copy of the first.
+        """
+        reports, copies = [], []
 
-        wait_until(reports, 60)
-        (report,) = reports()
-        assert re.search(reason, report), report
-        return Path(report.split("kept as ")[1]).read_bytes()
+        def is_kept():
+            reports[:] = [report for report in self.mount.status()["rejected"] if report.startswith(f"{name} ")]
+            if len(reports) == 1 and re.search(reason, reports[0]):
+                with suppress(FileNotFoundError):
+                    copies.append(Path(reports[0].split("kept as ")[1]).read_bytes())
+            return copies
+
+        try:
+            wait_until(is_kept, 60)
+        except AssertionError as error:
+            error.add_note(f"wanted one report of {name} with {reason!r} and its copy, and found {reports}")
+            raise
+        return copies[0]
 
     def finish_with_failure(self, *names):
         self.check()
