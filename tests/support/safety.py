@@ -126,7 +126,11 @@ def in_parallel(*jobs):
 
 
 def control_socket(pid):
-    own = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.is_socket()}
+    own = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        # The daemon closes a connection only after its client has had the answer.
+        with suppress(FileNotFoundError):
+            own.add(os.readlink(link))
     rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
     (address,) = {"\0" + row[7][1:] for row in rows if f"socket:[{row[6]}]" in own and len(row) > 7}
     return address
