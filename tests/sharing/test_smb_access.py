@@ -6,7 +6,7 @@ import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 from smbprotocol.exceptions import AccessDenied, SMBResponseException
-from support.harness import random_volume, run
+from support.harness import random_volume, run, wait_until
 from support.samba import GROUP, OWNER, PASSWORD, PORT, RECIPES, file_server, unit_command
 from support.smb_client import SAVES, Client
 
@@ -88,6 +88,8 @@ def test_a_share_with_edits_leaves_the_originals_untouched(tmp_path):
         assert_array_equal(server.stored("scan.zarr"), VOXELS)
         edited = server.machine.root("slicefs cat edits scan.zarr/z0000.raw", text=False)
         assert edited.stdout == VOXELS[1].tobytes()
+        # The client's smbd works in the share, and keeps it busy until it has noticed that the client is gone.
+        wait_until(lambda: "/mnt/volumes" not in server.machine.root("readlink /proc/[0-9]*/cwd || true").stdout)
         server.machine.root(unit_command("ExecStop"))
 
 
