@@ -216,7 +216,9 @@ def test_a_killed_pipeline_resumes_and_equals_the_whole_filter(tmp_path, mount):
         makefile = PROJECT / "contrib/pipeline/Makefile"
         return ["make", "-j4", "-f", makefile, f"IN={source.path}", f"OUT={target.path}", f"TILES={terms}"]
 
-    with subprocess.Popen(make(), env=environment, start_new_session=True, stdout=subprocess.DEVNULL) as workers:
+    # The last tile is held up, so that the run cannot end before it is killed.
+    stalled = [*make(), f"--eval={target / terms}+out_median/z0010_y0016_x0024.tif: ; sleep 600", "all"]
+    with subprocess.Popen(stalled, env=environment, start_new_session=True, stdout=subprocess.DEVNULL) as workers:
         try:
             wait_until(lambda: len(listed(target / terms / "halo_0+ready_median")) >= 4, 90)
         finally:
