@@ -31,6 +31,7 @@ pub(crate) use dtype::Dtype;
 pub(crate) use grid::Grid;
 pub(crate) use lattice::{Lattice, Run, gcd};
 pub(crate) use placement::{Placement, fill};
+pub(crate) use processor::CACHE_LINE;
 pub(crate) use region::{Position, Region, element_count, flat_range_to_regions};
 pub(crate) use schedule::Parts;
 pub(crate) use selection::{Index, Selection};

@@ -3,6 +3,8 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm_stream_si128};
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 #[cfg(target_arch = "x86_64")]
 pub(super) fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 processor has this instruction, which is a hint and faults on no address.

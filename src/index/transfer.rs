@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::processor;
+use super::processor::{self, CACHE_LINE};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Loop {
@@ -19,7 +19,6 @@ const ONCE: Loop = Loop {
 };
 /// The processor does not foresee writes that jump from row to row, so it is told this far ahead.
 const ROWS_AHEAD: isize = 8;
-const CACHE_LINE: usize = 64;
 /// Stands for a length of piece that has no copy routine of its own.
 const ANY_LENGTH: usize = 0;
 
@@ -123,8 +122,8 @@ impl Transfer {
         run(self, &self.loops, (source, self.from), (target, self.to));
     }
 
-    /// As [`Self::copy`], for a target that will have left the processor's cache before it is read.
-    /// Its old bytes are then not fetched just to be overwritten, which halves the time.
+    /// As [`Self::copy`], for a target that is not read again soon, such as a block of the cache.
+    /// Its old bytes are not fetched just to be overwritten, which halves the time for a large one.
     pub(crate) fn copy_past_cache(&self, source: &[u8], target: &mut [u8]) {
         let start = target.as_ptr().addr().wrapping_add_signed(self.to);
         if !start.is_multiple_of(CACHE_LINE) || !self.writes_whole_lines_once() {

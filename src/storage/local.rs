@@ -31,6 +31,7 @@ use super::{
 };
 use crate::disk::{Step, step, sync_file};
 use crate::error::{Error, IoContext, Result, error, fail};
+use crate::index::CACHE_LINE;
 use boundary::Boundary;
 use folders::DurableFolders;
 pub(crate) use folders::SharedSync;
@@ -405,7 +406,6 @@ fn current_metadata(path: &Path) -> io::Result<Metadata> {
 }
 
 fn read_range(file: &File, range: Range<u64>) -> Result<Bytes> {
-    const CACHE_LINE: usize = 64;
     let count = (range.end - range.start) as usize;
     let mut bytes: Vec<u8> = Vec::with_capacity(CACHE_LINE + count);
     // The kernel copies fastest if the bytes keep their places within cache lines.
