@@ -130,6 +130,13 @@ fn append(path: &Path, level: Level, message: &str) -> std::io::Result<()> {
     file.write_all(line.as_bytes())
 }
 
+/// Unmounting ends the requests that are under way, such as the RELEASE of the last file. `fuser`
+/// logs it as an error when their replies then find nobody waiting.
+fn is_late_reply(message: &str) -> bool {
+    let cause = std::io::Error::from_raw_os_error(libc::ENOENT);
+    message == format!("Failed to send FUSE reply: {cause}")
+}
+
 impl log::Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
         // Other crates warn of what is normal here, and may log requests with their secrets.
@@ -148,7 +155,7 @@ impl log::Log for Logger {
             return;
         }
         let (message, targets) = (record.args().to_string(), self.0.lock());
-        if targets.omits_errors && record.level() == Level::Error {
+        if is_late_reply(&message) || (targets.omits_errors && record.level() == Level::Error) {
             return;
         }
         if targets.to_stderr {

@@ -79,6 +79,12 @@ def test_run_publishes_and_unmounts(store):
     assert echoed == "in" and not is_mounted(mount_point) and not Path(mount_point).exists()
 
 
+def test_run_is_silent_if_the_command_ends_as_it_closes_a_file(store):
+    # Only in some runs does the unmount overtake the file's release.
+    for _ in range(20):
+        assert slicefs("run", store, "--rw", "--", "cp", "{}/raw/z0003.raw", "{}/first").stderr == ""
+
+
 @pytest.mark.parametrize(("ending", "status"), [("exit 7", 7), ("kill -9 $$", 137)])
 def test_run_passes_the_status_on_and_still_publishes(store, ending, status):
     slicefs("run", store, "--rw", "--", "sh", "-c", "cp {}/raw/z0003.raw {}/first; " + ending, status=status)
