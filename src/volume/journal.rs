@@ -108,17 +108,15 @@ impl Journal {
             return Ok(None);
         };
         let path = lease.directory().join("log");
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).at(path.display())?;
-        let log = Log::parse(&bytes).map_err(|error| error.within(path.display()))?;
-        if log.intact_len < bytes.len() as u64 && log.damaged_line.is_none() {
-            log::warn!(
-                "{}: its last entry was never finished, and is dropped",
-                path.display()
-            );
-            step(Step::Write, &path, || file.set_len(log.intact_len)).at(path.display())?;
-        }
-        let len = file.metadata().at(path.display())?.len();
+        let (log, len) = match read_log(&mut file, &path) {
+            Ok(read) => read,
+            Err(error) => {
+                drop(lease);
+                // Closing would not do: a program that is being started has a copy of the file.
+                let _ = file.unlock();
+                return Err(error);
+            }
+        };
         let journal = Self::new(lease, file, len, usage);
         journal.pin();
         Ok(Some((journal, log)))
@@ -292,6 +290,22 @@ impl LogFile {
             let _ = rustix::fs::fallocate(&self.file, keep_size, self.len, RESERVED);
         }
     }
+}
+
+/// Drops a last entry that was never finished, and also gives the length that is left.
+fn read_log(file: &mut File, path: &Path) -> Result<(Log, u64)> {
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).at(path.display())?;
+    let log = Log::parse(&bytes).map_err(|error| error.within(path.display()))?;
+    if log.intact_len < bytes.len() as u64 && log.damaged_line.is_none() {
+        log::warn!(
+            "{}: its last entry was never finished, and is dropped",
+            path.display()
+        );
+        step(Step::Write, path, || file.set_len(log.intact_len)).at(path.display())?;
+    }
+    let len = file.metadata().at(path.display())?.len();
+    Ok((log, len))
 }
 
 /// Makes an empty journal in `folder`, and gives its log.

@@ -28,6 +28,8 @@ use crate::volume::host::Host;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const LOCK_ATTEMPTS: u32 = 1000;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Keeps up a journal's heartbeat until it is dropped.
 pub(super) struct Lease {
@@ -53,7 +55,7 @@ impl Lease {
         log: &File,
         watch: &mut HeartbeatWatch,
     ) -> io::Result<Option<Self>> {
-        if !try_lock(log)? {
+        if !lock_unless_owned(log)? {
             return Ok(None);
         }
         match Self::take_over_locked(directory, watch) {
@@ -131,6 +133,24 @@ fn try_lock(log: &File) -> io::Result<bool> {
             _ => Err(cause),
         },
     }
+}
+
+/// As [`try_lock`], but it waits for a shared lock to go. An owner's is exclusive, and
+/// [`looks_abandoned`] holds a shared one for a moment.
+fn lock_unless_owned(log: &File) -> io::Result<bool> {
+    for _ in 0..LOCK_ATTEMPTS {
+        if try_lock(log)? {
+            return Ok(true);
+        }
+        if log.try_lock_shared().is_err() {
+            return Ok(false);
+        }
+        log.unlock()?;
+        std::thread::sleep(LOCK_PAUSE);
+    }
+    Err(io::Error::other(
+        "another program keeps a shared lock on it; end that program",
+    ))
 }
 
 enum Owner {
@@ -244,5 +264,24 @@ pub(super) fn looks_abandoned(directory: &Path) -> bool {
         (Err(_), _) | (_, Ok(Owner::AnotherHost)) => modified(directory)
             .is_ok_and(|last_beat| last_beat.elapsed().unwrap_or_default() > LONGEST_SILENCE),
         (Ok(()), Ok(_)) => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_exclusive_lock_shows_an_owner() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let [looker, taker, rival] = [(); 3].map(|()| log.reopen().unwrap());
+        looker.lock_shared().unwrap();
+        std::thread::scope(|scope| {
+            let taking = scope.spawn(|| lock_unless_owned(&taker).unwrap());
+            std::thread::sleep(5 * LOCK_PAUSE);
+            looker.unlock().unwrap();
+            assert!(taking.join().unwrap());
+        });
+        assert!(!lock_unless_owned(&rival).unwrap());
     }
 }
