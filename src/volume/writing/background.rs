@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::commit::Provenance;
 use super::pending::Scope;
 use crate::budget::release_free_memory;
 use crate::error::{IoContext, Result};
@@ -115,15 +114,7 @@ impl Active {
     }
 }
 
-/// Failures are reported where they happen, and are tried again later.
-///
-/// Those of another store are not: its journals are let go, so that a mount of that store, or
-/// `recover`, can take them over.
 pub(super) fn publish_due(dataset: &Dataset) {
-    let outcome = dataset.publisher.publish(dataset, Scope::Due);
-    if outcome.is_err() && !dataset.is_own() {
-        dataset.publisher.leave(dataset, |commit| {
-            !matches!(commit.provenance, Provenance::Own)
-        });
-    }
+    // Failures are reported where they happen.
+    let _ = dataset.publisher.publish(dataset, Scope::Due);
 }

@@ -33,6 +33,9 @@ pub(in crate::volume) struct Publisher {
 
 impl Publisher {
     /// Publishes the objects in `scope`. What fails stays pending, and is tried again later.
+    ///
+    /// What fails in another store is let go instead, so that a mount of that store, or `recover`,
+    /// can take its journals over.
     pub(super) fn publish(&self, dataset: &Dataset, scope: Scope) -> Result<()> {
         let _round = self.round.lock();
         let objects = dataset.pending.select(&dataset.metadata.current(), scope);
@@ -55,14 +58,18 @@ impl Publisher {
             }
         }
         outcome = outcome.and(make_out_records(dataset, scope));
+        if outcome.is_err() && !dataset.is_own() {
+            let is_recovered = |commit: &Commit| !matches!(commit.provenance, Provenance::Own);
+            dataset.pending.leave(is_recovered);
+        }
         dataset.engine.share_disk();
         outcome
     }
 
-    /// Waits for the round under way, and leaves the commits that `is_left` picks to recovery.
-    pub(super) fn leave(&self, dataset: &Dataset, is_left: impl Fn(&Commit) -> bool) {
+    /// Waits for the round under way, and leaves every commit to recovery.
+    pub(super) fn leave(&self, dataset: &Dataset) {
         let _round = self.round.lock();
-        dataset.pending.leave(is_left);
+        dataset.pending.leave(|_| true);
     }
 }
 

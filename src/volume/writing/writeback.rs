@@ -302,7 +302,7 @@ impl WriteBack {
         self.engine.pyramids.stop();
         self.journal.lock().take();
         for dataset in self.active.all() {
-            dataset.publisher.leave(&dataset, |_| true);
+            dataset.publisher.leave(&dataset);
         }
     }
 }
