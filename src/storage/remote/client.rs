@@ -201,7 +201,8 @@ impl Client {
             }
         }
 
-        let renewed = credentials.renew(&grant).await;
+        let is_login_failure = refusal.as_ref().is_some_and(|it| it.is_login_failure);
+        let renewed = credentials.renew(&grant, is_login_failure).await;
         let mut refusal = match refusal {
             Some(refusal) if Arc::ptr_eq(&renewed, &grant) => refusal,
             _ => match self.send_signed(request, credentials, &renewed).await {

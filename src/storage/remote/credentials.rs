@@ -122,8 +122,15 @@ impl Credentials {
     }
 
     /// A newer grant than `refused`, or that same one if it is too soon to ask again.
-    pub(super) async fn renew(self: &Arc<Self>, refused: &Arc<Grant>) -> Arc<Grant> {
-        let pause = if refused.is_usable() {
+    ///
+    /// The caller says whether its own request failed to log in, because a late answer to an
+    /// earlier one may have made the grant look usable again.
+    pub(super) async fn renew(
+        self: &Arc<Self>,
+        refused: &Arc<Grant>,
+        is_login_failure: bool,
+    ) -> Arc<Grant> {
+        let pause = if refused.is_usable() && !is_login_failure {
             PAUSE_WHILE_USABLE
         } else if refused.was_accepted.load(Relaxed) {
             Duration::ZERO
