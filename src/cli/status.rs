@@ -58,7 +58,8 @@ fn own_mounts() -> Result<Vec<Mounted>> {
 fn list(mounts: &[Mounted], as_json: bool) -> Result<()> {
     if as_json {
         let describe = |mounted: &Mounted| {
-            let alive = !control::is_dead(mounted);
+            // Asking the mount itself makes it busy for a moment, which would fail an `umount`.
+            let alive = ask(mounted).is_ok() || !control::is_dead(mounted);
             json!({"mountpoint": mounted.path.to_string_lossy(), "source": mounted.source, "alive": alive})
         };
         print(format_args!(

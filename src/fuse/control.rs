@@ -105,6 +105,10 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
     let mut line = String::new();
     BufReader::new(stream.take(1024)).read_line(&mut line)?;
     let request = serde_json::from_str(&line)?;
+    // The request is for a dead mount that has our device now, and must not get our answer.
+    if shared.has_lost_its_device() {
+        return Ok(());
+    }
     let _answering = answering.read();
     let (done, is_done) = mpsc::channel::<()>();
     let outcome = std::thread::scope(|scope| {
@@ -140,6 +144,11 @@ fn send_progress(stream: &UnixStream, shared: &Shared, is_done: &mpsc::Receiver<
 }
 
 fn connect(mounted: &Mounted) -> Option<UnixStream> {
+    // The kernel's list skips a socket if another one closes while it is being read.
+    (0..3).find_map(|_| connect_to_newest(mounted))
+}
+
+fn connect_to_newest(mounted: &Mounted) -> Option<UnixStream> {
     let sockets = std::fs::read("/proc/net/unix").ok()?;
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets

@@ -73,6 +73,12 @@ impl Shared {
             .map(|found| found.path.clone()))
     }
 
+    /// Whether the mount has ended, and the kernel has given its device to another.
+    pub(super) fn has_lost_its_device(&self) -> bool {
+        let is_detached = *self.is_detached.lock();
+        is_detached && matches!(self.present_path(), Ok(Some(_)))
+    }
+
     fn detach(&self, is_lazy: bool) -> Result<()> {
         let mut is_detached = self.is_detached.lock();
         let _paused = (!is_lazy).then(|| self.forgetter.pause());

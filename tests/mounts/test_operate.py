@@ -271,6 +271,20 @@ def test_the_log_has_a_place_and_old_logs_go(store, mount, tmp_path):
     assert set(old.parent.iterdir()) == {recent, usual_log(usual.path)}
 
 
+def test_a_dead_mount_is_not_answered_for_by_the_last_holder_of_its_device(store, mount, tmp_path):
+    """The kernel gives a new mount the lowest free device, which is mostly the one that has just been freed."""
+    other = stores.make_zarr3(tmp_path / "other.zarr", VOLUME)
+    first = mount(store, "--rw")
+    with publishing_held_up(store):
+        (first / "z0000.raw").write_bytes(VOLUME[1].tobytes())
+        run("fusermount3", "-u", first.path)
+        wait_until(lambda: list(Path(os.environ["XDG_STATE_HOME"]).glob("slicefs/mounts/*.ending")))
+        second = mount(other)
+        kill(second)
+        for command in ["status", "sync"]:
+            assert "its daemon has died" in refusal(command, second.path)
+
+
 def test_what_a_plain_umount_could_not_store_is_logged(store, mount):
     mounted = mount(store, "--rw")
     (mounted / "notes.txt").write_text("left behind")
