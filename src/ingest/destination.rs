@@ -158,9 +158,7 @@ impl Destination {
                 .iter()
                 .all(|entry| is_litter(&entry.name));
         let mut format = Format::of_store(&*storage, &root);
-        let record_version = storage
-            .stat(&join(&root, IMPORT_RECORD))?
-            .map(|stat| stat.version);
+        let record_version = record_version(&*storage, &root)?;
         let record = read_record(&*storage, &root)?;
         if format.is_none() && record.is_some() {
             // Another part may have finished meanwhile.
@@ -192,6 +190,11 @@ impl Destination {
         self.record
             .as_ref()
             .is_some_and(|record| record.finished.is_none())
+    }
+
+    /// Whether another import has begun or finished since this was opened.
+    pub(super) fn is_outdated(&self) -> Result<bool> {
+        Ok(record_version(&*self.storage, &self.root)? != self.record_version)
     }
 
     pub(super) fn is_free(&self) -> bool {
@@ -340,8 +343,12 @@ impl Destination {
     }
 
     pub(super) fn add_mark(&self, mark: Mark, largest_id: u64) -> Result<()> {
-        self.storage
-            .put(&self.key_of(mark), largest_id.to_string().as_bytes())
+        let text = largest_id.to_string();
+        match self.storage.put(&self.key_of(mark), text.as_bytes()) {
+            // Another part has seen the mark, and deleted its folder before that could be synced.
+            Err(_) if self.has_finished_record().unwrap_or(false) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// `None` if another part has finished the import and taken the mark away.
@@ -363,6 +370,11 @@ impl Destination {
     pub(super) fn was_finished_elsewhere(&self) -> Result<bool> {
         let record = read_record(&*self.storage, &self.root)?;
         Ok(record.is_none_or(|record| record.finished.is_some()))
+    }
+
+    fn has_finished_record(&self) -> Result<bool> {
+        let record = read_record(&*self.storage, &self.root)?;
+        Ok(record.is_some_and(|record| record.finished.is_some()))
     }
 
     /// Keeps the record, so that the same command goes on with the coarser levels.
@@ -407,6 +419,11 @@ fn is_litter(name: &str) -> bool {
         name,
         ".slicefs" | ".DS_Store" | "Thumbs.db" | "desktop.ini" | "lost+found"
     )
+}
+
+fn record_version(storage: &dyn Storage, root: &str) -> Result<Option<Version>> {
+    let stat = storage.stat(&join(root, IMPORT_RECORD))?;
+    Ok(stat.map(|stat| stat.version))
 }
 
 fn read_record(storage: &dyn Storage, root: &str) -> Result<Option<Record>> {

@@ -47,6 +47,10 @@ pub(crate) struct Import {
 }
 
 impl Import {
+    fn open_destination(&self) -> Result<Destination> {
+        Destination::open(&self.dest, &self.design, self.append, self.overwrite)
+    }
+
     /// The factor of `--target-mag` along an axis.
     fn mag(&self, axis: &str) -> u64 {
         let place = ["x", "y", "z"].iter().position(|name| *name == axis);
@@ -71,12 +75,7 @@ pub(crate) fn import(options: &Import, resources: &Resources) -> Result<String> 
     let is_integer = |dtype: Dtype| matches!(dtype.kind(), 'i' | 'u');
     options.design.labels |=
         input.contents().is_labels && options.design.dtype.is_none_or(is_integer);
-    let dest = Destination::open(
-        &options.dest,
-        &options.design,
-        options.append,
-        options.overwrite,
-    )?;
+    let dest = options.open_destination()?;
     if let Some(record) = dest.record.as_ref().filter(|_| dest.is_unfinished()) {
         let is_as_begun = |input: &dyn Input| options.request(input) == record.request;
         if !is_as_begun(&*input)
@@ -119,7 +118,13 @@ impl Run<'_> {
                 Some(_) => {}
             }
         }
-        let target = Target::choose(options, self.input.contents(), &self.dest, resumed.as_ref())?;
+        let target = Target::choose(options, self.input.contents(), &self.dest, resumed.as_ref());
+        // If the other parts have stored the new shape meanwhile, this one would append to that.
+        if self.dest.is_outdated()? {
+            self.dest = options.open_destination()?;
+            return self.start_or_resume();
+        }
+        let target = target?;
         let (dtype, is_labels) = target.voxel_type();
         let method = Method::choose(options.method, dtype, is_labels)?;
 
