@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import mrcfile
@@ -290,20 +291,32 @@ def test_a_shape_that_a_layout_cannot_hold_is_refused(tmp_path, mount, shape, na
 @pytest.mark.parametrize("flags", [[], ["--buffered"]], ids=["direct", "buffered"])
 def test_probing_headers_decodes_no_chunk(tmp_path, mount, flags):
     calibrated(tmp_path / "a.zarr", random_volume((40, 256, 384), "uint16"), chunks=(8, 256, 384))
+
+    @contextmanager
+    def probed():
+        # How far the kernel reads ahead depends on the pages that it has, so none is left over or expires.
+        mounted = mount(tmp_path / "a.zarr", "--refresh", 600, *flags)
+        yield [*sorted((mounted / "0/tif").glob("*.tif")), mounted / "0/volume.tif"]
+        assert mounted.status()["chunks_decoded"] == 0
+
+    with probed() as files:
+        described = run("tiffinfo", *files)
+        assert (described.stdout.count("Image Width: 384 Image Length: 256"), described.stderr) == (80, "")
+    with probed() as files:
+        for path in files:
+            with tifffile.TiffFile(path) as tiff:
+                assert tiff.series[0].shape[-2:] == (256, 384)
+    with probed() as files:
+        for path in files:
+            with Image.open(path) as image:
+                assert image.size == (384, 256)
+    with probed() as files:
+        assert run("vipsheader", *files).stdout.count("384x256 ushort") == 41
+    with probed() as files:
+        assert run("identify", "-ping", *files).stdout.count("TIFF 384x256") == 80
+        assert nibabel.load(files[-1].with_name("volume.nii")).shape == (384, 256, 40)
     mounted = mount(tmp_path / "a.zarr", *flags)
-    files = [*sorted((mounted / "0/tif").glob("*.tif")), mounted / "0/volume.tif"]
-    described = run("tiffinfo", *files)
-    assert (described.stdout.count("Image Width: 384 Image Length: 256"), described.stderr) == (80, "")
-    assert mounted.status()["chunks_decoded"] == 0
-    for path in files:
-        with tifffile.TiffFile(path) as tiff, Image.open(path) as image:
-            assert tiff.series[0].shape[-2:] == image.size[::-1] == (256, 384)
-    assert mounted.status()["chunks_decoded"] == 0
-    assert run("vipsheader", *files).stdout.count("384x256 ushort") == 41
-    assert run("identify", "-ping", *files).stdout.count("TIFF 384x256") == 80
-    assert nibabel.load(mounted / "0/volume.nii").shape == (384, 256, 40)
-    assert mounted.status()["chunks_decoded"] == 0
-    tifffile.imread(files[0])
+    tifffile.imread(mounted / "0/tif/z0000.tif")
     assert mounted.status()["chunks_decoded"] > 0
 
 
