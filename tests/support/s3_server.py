@@ -26,9 +26,12 @@ MINIO = shutil.which("minio", path=f"{TOOLS}:{os.environ['PATH']}")
 TESTS_USE_MINIO = bool(os.environ.get("SLICEFS_TEST_MINIO"))
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+def reserve_port() -> socket.socket:
+    """Bound and not listening, it keeps other programs off a port while its server is not running."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 def client_environment(port: int) -> dict[str, str]:
@@ -46,10 +49,7 @@ def client_environment(port: int) -> dict[str, str]:
 class S3Server:
     def __init__(self, directory: Path, use_minio: bool = MINIO is not None) -> None:
         self.directory, self.use_minio = directory, use_minio
-        # Bound and not listening, it keeps other programs off the port while the server is down.
-        self.reservation = socket.socket()
-        self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.reservation.bind(("127.0.0.1", 0))
+        self.reservation = reserve_port()
         self.port: int = self.reservation.getsockname()[1]
 
     def __enter__(self) -> Self:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from support.harness import is_running, run, wait_until
-from support.s3_server import free_port
+from support.s3_server import reserve_port
 
 # The daemons can be made to listen only on the address of the host's name, so root gives them their own name.
 AS_LOCALHOST = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "-"]
@@ -30,7 +30,8 @@ def cluster(folder, monkeypatch):
     name = "localhost" if os.geteuid() == 0 else socket.gethostname()
     host, address = name.split(".")[0], socket.gethostbyname(name)
     assert address.startswith("127."), f"run as root, or give {host} a loopback address in /etc/hosts, as Debian does"
-    ports = free_port(), free_port()
+    reservations = [reserve_port(), reserve_port()]
+    ports = [reservation.getsockname()[1] for reservation in reservations]
     settings = f"""
         ClusterName=test
         SlurmctldHost={host}({address})
@@ -60,6 +61,8 @@ def cluster(folder, monkeypatch):
     (folder / "munge.key").chmod(0o600)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     with ExitStack() as stack:
+        for reservation in reservations:
+            stack.enter_context(reservation)
         files = [f"--{name}-file={folder}/munge.{name}" for name in ["key", "pid", "seed"]]
         # Without --force, munged wants every user to be able to reach its socket.
         start(stack, folder, "munged", "--foreground", "--force", f"--socket={munge}", *files)
