@@ -45,7 +45,7 @@ use reading::Request;
 #[cfg(test)]
 pub(crate) use reading::Tuning;
 pub(crate) use reading::{LentRows, Reading};
-pub(crate) use records::appending::{Reservation, claim_append};
+pub(crate) use records::appending::{Reservation, claim_append, claim_only_append};
 pub(crate) use records::claim::Claim;
 pub(crate) use records::marks::{self, is_stale, mark_coarser_levels};
 pub(crate) use records::out::{OUT_RECORDS, Records};

@@ -206,7 +206,9 @@ impl Destination {
         if let Some(record) = self.record.as_ref().filter(|_| self.is_unfinished()) {
             // After a failed append, --overwrite would take the finished sections too.
             let remedy = match (record.grows_from, self.lists_layers()) {
-                (Some(_), _) => "--append without --start-z and --part to replace its sections",
+                (Some(_), _) => {
+                    "--append without --start-z and --part to add these sections instead"
+                }
                 (None, true) => "--overwrite with its --layer",
                 _ => "--overwrite",
             };
@@ -305,28 +307,33 @@ impl Destination {
         Ok(())
     }
 
-    /// Stores `record`, unless another part has just stored the same.
-    pub(super) fn begin(&mut self, record: Record) -> Result<()> {
+    /// Stores `record`, unless another part has just stored the same. False if the other parts
+    /// have even finished the import.
+    pub(super) fn begin(&mut self, record: Record) -> Result<bool> {
         let bytes = format!("{:#}\n", serde_json::json!(record));
         match self.storage.put_if(
             &join(&self.root, IMPORT_RECORD),
             self.record_version.as_ref(),
             bytes.as_bytes(),
         ) {
-            Err(error) if error.kind() == Kind::Conflict => {
-                let theirs = read_record(&*self.storage, &self.root)?;
-                if theirs.is_none_or(|theirs| theirs.request != record.request) {
-                    fail!(
-                        Busy,
-                        "{}: another import has just started there; wait for it",
-                        self.address()
-                    );
-                }
-            }
+            Err(error) if error.kind() == Kind::Conflict => match self.latest_record()? {
+                Some(theirs) if theirs == record => {}
+                // It is finished, or we took the shape that it has stored for the old one.
+                Some(theirs) if theirs.request == record.request => return Ok(false),
+                _ => fail!(
+                    Busy,
+                    "{}: another import has just started there; wait for it",
+                    self.address()
+                ),
+            },
             stored => self.record_version = Some(stored?),
         }
         self.record = Some(record);
-        Ok(())
+        Ok(true)
+    }
+
+    fn latest_record(&self) -> Result<Option<Record>> {
+        read_record(&*self.storage, &self.root)
     }
 
     fn key_of(&self, mark: Mark) -> String {
@@ -367,13 +374,30 @@ impl Destination {
         self.storage.delete_tree(&join(&self.root, DONE))
     }
 
-    pub(super) fn was_finished_elsewhere(&self) -> Result<bool> {
-        let record = read_record(&*self.storage, &self.root)?;
-        Ok(record.is_none_or(|record| record.finished.is_some()))
+    /// Whether another run has finished this import, which gives `layer` this `shape`. Fails if
+    /// another import has taken its place.
+    pub(super) fn was_finished_elsewhere(&self, layer: &str, shape: &[u64]) -> Result<bool> {
+        if let (Some(ours), Some(latest)) = (&self.record, self.latest_record()?)
+            && (&latest.request, latest.grows_from) == (&ours.request, ours.grows_from)
+        {
+            return Ok(latest.finished.is_some());
+        }
+        // The record has been deleted or replaced, so only the image can tell.
+        let image = self.image(layer)?;
+        let stored = image.description().shape();
+        if stored.len() != shape.len() || stored.iter().zip(shape).any(|(has, needs)| has < needs) {
+            fail!(
+                Busy,
+                "{}: another import has taken the place of this one; run this one again when \
+                 that has ended",
+                self.address()
+            );
+        }
+        Ok(true)
     }
 
     fn has_finished_record(&self) -> Result<bool> {
-        let record = read_record(&*self.storage, &self.root)?;
+        let record = self.latest_record()?;
         Ok(record.is_some_and(|record| record.finished.is_some()))
     }
 

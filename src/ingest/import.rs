@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::format::Array;
 use crate::format::create::raise_largest_id;
 use crate::index::{Dtype, Position};
-use crate::volume::{Reservation, claim_append, mark_coarser_levels};
+use crate::volume::{Reservation, claim_append, claim_only_append, mark_coarser_levels};
 use target::{Change, Target};
 
 /// Each field is the flag of that name, which `slicefs import --help` explains.
@@ -113,14 +113,24 @@ impl Run<'_> {
                     return self.add_levels(line);
                 }
                 Some(stamp) if options.part.is_some() && stamp == self.input.whole_stamp()? => {
-                    return Ok(format!("{} is already finished", self.dest.address()));
+                    return Ok(self.already_finished());
                 }
                 Some(_) => {}
             }
         }
         let target = Target::choose(options, self.input.contents(), &self.dest, resumed.as_ref());
-        // If the other parts have stored the new shape meanwhile, this one would append to that.
-        if self.dest.is_outdated()? {
+        // Before the record, so that whoever finds that unfinished also finds us at work.
+        let claim = match target.as_ref().map(|target| &target.change) {
+            Ok(Change::Grown { image, .. }) if resumed.is_none() && options.part.is_none() => {
+                Some(claim_only_append(&*image.finest)?)
+            }
+            Ok(Change::Grown { image, .. }) => Some(claim_append(&*image.finest)?),
+            _ => None,
+        };
+        // Before the look at the record, so that none is of a part that has begun since.
+        let earlier_marks = self.dest.marks()?;
+        if self.has_changed_since_opened(target.as_ref().ok())? {
+            drop(claim);
             self.dest = options.open_destination()?;
             return self.start_or_resume();
         }
@@ -140,11 +150,9 @@ impl Run<'_> {
         let array = preview(&self.dest.storage, &|documents| {
             target.describe(documents, &root)
         })?;
-        if resumed.is_none() {
-            if self.dest.record.is_some() && options.part.is_none() {
-                self.dest.forget_marks()?;
-            }
-            self.dest.begin(Record::new(request, target.grows_from()))?;
+        let record = Record::new(request, target.grows_from());
+        if resumed.is_none() && !self.begin(record, &earlier_marks)? {
+            return Ok(self.already_finished());
         }
         let axes = &array.description().axes;
         let factors: Position = axes.iter().map(|axis| options.mag(&axis.name)).collect();
@@ -160,12 +168,10 @@ impl Run<'_> {
 
         let count = transfer.slab_count();
         let own = options.part.map_or(0..count, |part| part.of(count));
-        let mut claim = None;
         if let Change::Grown {
             image, sections, ..
         } = &target.change
         {
-            claim = Some(claim_append(&*image.finest)?);
             self.reserve_last_layer(&*image.finest, *sections, &transfer)?;
         }
         let todo = self.slabs_to_do(&transfer, own.clone())?;
@@ -192,7 +198,7 @@ impl Run<'_> {
         let marks = self.dest.marks()?;
         let others = (0..count).filter(|number| !own.contains(number));
         let missing = count_missing(&transfer, &marks, others)?;
-        if missing > 0 && !self.dest.was_finished_elsewhere()? {
+        if missing > 0 && !self.was_finished_elsewhere(&*array)? {
             return Ok(format!(
                 "{}: this part is done; other parts have {missing} of {count} slabs left",
                 self.dest.address()
@@ -223,6 +229,41 @@ impl Run<'_> {
             self.dest.finish(None)?;
         }
         Ok(line)
+    }
+
+    /// Takes the place of whatever import was there. False if other parts have finished this one.
+    fn begin(&mut self, record: Record, earlier_marks: &BTreeSet<Mark>) -> Result<bool> {
+        if record.grows_from.is_some() && self.dest.is_unfinished() {
+            let address = self.dest.address();
+            log::warn!("{address}: its unfinished append of other sections is given up");
+        }
+        for mark in earlier_marks {
+            self.dest.forget_mark(*mark)?;
+        }
+        self.dest.begin(record)
+    }
+
+    fn already_finished(&self) -> String {
+        format!("{} is already finished", self.dest.address())
+    }
+
+    /// Whether another run has got further while `target` was being chosen. An append would
+    /// otherwise start at the wrong section.
+    fn has_changed_since_opened(&self, target: Option<&Target>) -> Result<bool> {
+        if self.dest.is_outdated()? {
+            return Ok(true);
+        }
+        // An append without parts leaves no record behind.
+        let Some(Change::Grown { image, .. }) = target.map(|target| &target.change) else {
+            return Ok(false);
+        };
+        let latest = self.dest.image(self.options.design.layer())?;
+        Ok(latest.description().shape() != image.finest.description().shape())
+    }
+
+    fn was_finished_elsewhere(&self, array: &dyn Array) -> Result<bool> {
+        let (layer, shape) = (self.options.design.layer(), array.description().shape());
+        self.dest.was_finished_elsewhere(layer, shape)
     }
 
     /// Keeps writers out of the objects that old and new sections share, also after this run.
@@ -281,7 +322,7 @@ impl Run<'_> {
         if let Change::Grown { image, .. } = &target.change {
             mark_coarser_levels(&*image.finest)?;
         }
-        if !self.dest.was_finished_elsewhere()? {
+        if !self.was_finished_elsewhere(array)? {
             publish(&*self.dest.storage, &|documents| {
                 let key = target.describe(documents, &self.dest.root)?;
                 if let Some(id) = largest_id {

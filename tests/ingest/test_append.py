@@ -22,11 +22,6 @@ from support.stores import load
 IDS = VOLUME.astype("uint32") % 5
 
 
-@pytest.fixture
-def sections(tmp_path):
-    return write_sections(tmp_path / "in", VOLUME)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_append_grows_the_image(tmp_path, dest, format):
     slicefs("import", write_sections(tmp_path / "a", VOLUME[:5]), dest, *small_objects(format))

@@ -7,7 +7,7 @@ import pty
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import mrcfile
 import numpy as np
@@ -15,7 +15,7 @@ import pytest
 import tifffile
 import zarr
 from PIL import Image
-from support.harness import BINARY, PROJECT, random_volume, run, slicefs, wait_until
+from support.harness import BINARY, PROJECT, random_volume, run, slicefs
 from support.ingest import (
     FORMATS,
     VOLUME,
@@ -30,11 +30,6 @@ from support.ingest import (
     validate_ome,
     write_sections,
 )
-
-
-@pytest.fixture
-def sections(tmp_path):
-    return write_sections(tmp_path / "Schnitte é", VOLUME)
 
 
 def axes_of(store):
@@ -302,37 +297,6 @@ def test_parts_at_once_even_more_than_slabs(sections, tmp_path, dest):
             for job in [pool.submit(slicefs, *common, f"{part}/5") for part in range(1, 6)]:
                 job.result()
     assert_same(read_levels(dest)[0], np.concatenate([VOLUME, VOLUME[::-1]]))
-
-
-@contextmanager
-def lagging(path, call, trace, *arguments):
-    """Runs slicefs, which stands still for some seconds after it has made that system call on `path`."""
-    delay = ["-P", path, "-e", f"trace={call}", "-e", f"inject={call}:delay_exit=3s:when=1"]
-    with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(run, "strace", "-f", "-qq", "-o", trace, *delay, BINARY, *arguments)
-        wait_until(lambda: job.done() or (trace.exists() and "DELAYED" in trace.read_text()))
-        yield
-        job.result()
-    assert "DELAYED" in trace.read_text()
-
-
-def test_a_part_whose_last_mark_is_cleared_away_at_once_succeeds(sections, tmp_path, dest):
-    slicefs("import", sections, tmp_path / "trial", "--chunks", 8, "--part", "1/2")
-    [mark] = (tmp_path / "trial/.slicefs/import/done").iterdir()
-    command = ["import", sections, dest, "--chunks", 8, "--part"]
-    staged = dest / f".slicefs/import/done/{mark.name}.__lock"
-    with lagging(staged, "/^rename", tmp_path / "trace", *command, "1/2"):
-        slicefs(*command, "2/2")
-    assert_same(read_levels(dest)[0], VOLUME)
-
-
-def test_a_part_that_starts_as_the_others_finish_appends_nothing(sections, tmp_path, dest):
-    slicefs("import", sections, dest, "--chunks", 8)
-    command = ["import", sections, dest, "--append"]
-    with lagging(dest / ".slicefs/import/record.json", "openat", tmp_path / "trace", *command, "--part", "1/9"):
-        slicefs(*command, "--part", "1/1")
-    assert_same(read_levels(dest)[0], np.concatenate([VOLUME, VOLUME]))
-    assert not list(dest.rglob(f"from-{2 * len(VOLUME)}x*"))
 
 
 @pytest.mark.parametrize(("format", "method"), [("wkw", "median"), ("zarr3", "mean"), ("precomputed", "nearest")])

@@ -27,6 +27,21 @@ pub(crate) fn claim_append(array: &dyn Array) -> Result<Claim> {
     Ok(claim)
 }
 
+/// As [`claim_append`], for an append that would take the place of any unfinished one.
+pub(crate) fn claim_only_append(array: &dyn Array) -> Result<Claim> {
+    let folder = join(array.directory(), FOLDER);
+    match Claim::take(array.storage(), &folder)? {
+        Some(claim) => Ok(claim),
+        None => fail!(
+            Busy,
+            "{}: another `import --append` is adding to it; run this one when that has ended. If \
+             its machine has stopped, delete its file in {}",
+            array.address(),
+            array.storage().address(&folder)
+        ),
+    }
+}
+
 /// The reservation of `array` for as long as it has `shape`, whether or not it has been made.
 pub(crate) struct Reservation<'a> {
     array: &'a dyn Array,
