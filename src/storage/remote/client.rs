@@ -201,7 +201,8 @@ impl Client {
             }
         }
 
-        let is_login_failure = refusal.as_ref().is_some_and(|it| it.is_login_failure);
+        // Without a refusal, the grant was of no use to begin with.
+        let is_login_failure = refusal.as_ref().is_none_or(|it| it.is_login_failure);
         let renewed = credentials.renew(&grant, is_login_failure).await;
         let mut refusal = match refusal {
             Some(refusal) if Arc::ptr_eq(&renewed, &grant) => refusal,
