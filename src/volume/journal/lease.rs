@@ -58,7 +58,12 @@ impl Lease {
         if !lock_unless_owned(log)? {
             return Ok(None);
         }
-        match Self::take_over_locked(directory, watch) {
+        let outcome = Self::take_over_locked(directory, watch);
+        if !matches!(outcome, Ok(Some(_))) {
+            // A program that is being started has a copy of the file, and would keep it locked.
+            let _ = log.unlock();
+        }
+        match outcome {
             // Its owner has finished with it, or somebody else was first.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             outcome => outcome,

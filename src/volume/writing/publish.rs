@@ -34,8 +34,8 @@ pub(in crate::volume) struct Publisher {
 impl Publisher {
     /// Publishes the objects in `scope`. What fails stays pending, and is tried again later.
     ///
-    /// What fails in another store is let go instead, so that a mount of that store, or `recover`,
-    /// can take its journals over.
+    /// After a failure in another store, the dataset's recovered commits are let go instead, so
+    /// that a mount of that store, or `recover`, can take their journals over.
     pub(super) fn publish(&self, dataset: &Dataset, scope: Scope) -> Result<()> {
         let _round = self.round.lock();
         let objects = dataset.pending.select(&dataset.metadata.current(), scope);
