@@ -69,7 +69,8 @@ pub(super) fn unmount(args: UnmountArgs) -> Result<ExitCode> {
         crate::fuse::detach(&mounted.path, true)?;
         fail!(
             Io,
-            "{}: unmounted, but its daemon had died; run `slicefs recover` to publish what it left",
+            "{}: unmounted, but its daemon had died; run `slicefs recover` with the same \
+             --state-dir to publish what it left",
             mounted.path.display()
         );
     }

@@ -105,11 +105,11 @@ fn answer(stream: &UnixStream, shared: &Shared, answering: &RwLock<()>) -> io::R
     let mut line = String::new();
     BufReader::new(stream.take(1024)).read_line(&mut line)?;
     let request = serde_json::from_str(&line)?;
+    let _answering = answering.read();
     // The request is for a dead mount that has our device now, and must not get our answer.
     if shared.has_lost_its_device() {
         return Ok(());
     }
-    let _answering = answering.read();
     let (done, is_done) = mpsc::channel::<()>();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(move || send_progress(stream, shared, &is_done));
@@ -194,8 +194,8 @@ pub(crate) fn ask(
     let died = || {
         error!(
             Io,
-            "{path}: its daemon has died; \
-             mount it again with --rw, or run `slicefs recover`, to publish what it left"
+            "{path}: its daemon has died; mount it again with --rw, or run `slicefs recover` \
+             with the same --state-dir, to publish what it left"
         )
     };
     let Some(stream) = connect(mounted) else {
