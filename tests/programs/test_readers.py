@@ -294,7 +294,7 @@ def test_probing_headers_decodes_no_chunk(tmp_path, mount, flags):
 
     @contextmanager
     def probed():
-        # How far the kernel reads ahead depends on the pages that it has, so none is left over or expires.
+        # Cached pages make the kernel read further ahead. A new mount has none, and none expires in mid-probe.
         mounted = mount(tmp_path / "a.zarr", "--refresh", 600, *flags)
         yield [*sorted((mounted / "0/tif").glob("*.tif")), mounted / "0/volume.tif"]
         assert mounted.status()["chunks_decoded"] == 0
